@@ -1,0 +1,32 @@
+"""Every config key with its type, range and default. The defaults give the original PSENet's behaviour."""
+
+from dataclasses import dataclass
+
+from psenet.configs.schema.data import DataConfig, EvalData, Section, Source, TrainData
+from psenet.configs.schema.model import STAGE_CHANNELS, BackboneConfig, HeadConfig, ModelConfig
+from psenet.configs.schema.run import TestConfig, TrainConfig
+
+__all__ = [
+    "STAGE_CHANNELS",
+    "BackboneConfig",
+    "Config",
+    "DataConfig",
+    "EvalData",
+    "HeadConfig",
+    "ModelConfig",
+    "Section",
+    "Source",
+    "TestConfig",
+    "TrainConfig",
+    "TrainData",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A validated config. Make one with `psenet.load_config`."""
+
+    model: ModelConfig
+    data: DataConfig
+    train_cfg: TrainConfig
+    test_cfg: TestConfig = TestConfig()

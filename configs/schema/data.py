@@ -1,0 +1,71 @@
+"""The `data` section."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from psenet.configs.schema.ranges import Count, Fraction, MapCount, Pixels, PositiveInt
+
+#: The built-in values of a source's `type`. Any other has the form `module:Class`.
+SOURCE_TYPES = ("PSENET_IC15", "TextDataset", "GeneratedText")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Where images and their labels come from."""
+
+    type: str
+    #: Which part of a `PSENET_*` or `GeneratedText` set. The loader fills it in from the section's name.
+    split: Literal["train", "val", "test"] | None = None
+    #: The folder of a `PSENET_*` set, where it is not at the original's place under `data/`.
+    root: str | None = None
+    #: `TextDataset`: a folder or a label file, and what detection cannot tell about it.
+    path: str | None = None
+    format: str | None = None
+    images: str | None = None
+    #: `GeneratedText`: how many images the split has.
+    length: PositiveInt | None = None
+    #: Use the first so many records only.
+    limit: PositiveInt | None = None
+    #: The keyword arguments of a `module:Class`: the keys of its section that are not ours.
+    arguments: tuple[tuple[str, Any], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section(Source):
+    """What the training and evaluation sections share."""
+
+    short_size: Pixels = 736
+    #: Accepted for the original's configs. Both values decode alike.
+    read_type: Literal["cv2", "pil"] = "cv2"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalData(Section):
+    """`data.val` and `data.test`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainData(Section):
+    """`data.train`."""
+
+    #: False turns off all that is random: the image is scaled to `short_size` and its middle is cropped.
+    is_transform: bool = True
+    img_size: Pixels = 736
+    #: The loader fills it in from `model.detection_head.num_classes`.
+    kernel_num: MapCount = 7
+    min_scale: Fraction = 0.4
+    #: Mirror half of the samples.
+    flip: bool = False
+    #: The share of crops placed around one word that is not ignored. The rest are placed as in the original.
+    word_crops: Fraction = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    #: The global batch, over all ranks.
+    batch_size: PositiveInt = 16
+    #: For each rank.
+    num_workers: Count | Literal["auto"] = "auto"
+    train: TrainData
+    val: EvalData | None = None
+    test: EvalData | None = None

@@ -1,0 +1,50 @@
+"""The `train_cfg` and `test_cfg` sections."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from psenet.configs.schema.ranges import (
+    BelowOne,
+    Count,
+    Fraction,
+    MapCount,
+    NonNegative,
+    Positive,
+    PositiveInt,
+    Seed,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    epoch: PositiveInt
+    lr: Positive = 1e-3
+    #: `polylr`, or the epochs at which the rate falls to a tenth.
+    schedule: Literal["polylr"] | tuple[Count, ...] = "polylr"
+    warmup_steps: Count = 0
+    optimizer: Literal["Adam", "SGD"] = "Adam"
+    #: SGD only.
+    momentum: BelowOne = 0.0
+    #: None gives the original's: 0 for Adam and 5e-4 for SGD.
+    weight_decay: NonNegative | None = None
+    #: Weights to fine-tune: a file or a run folder.
+    pretrain: str | None = None
+    seed: Seed = 0
+    freeze_bn: bool = False
+    log_every: PositiveInt = 20
+    #: In steps. 0 leaves the saves at each epoch's end and on the timer.
+    save_every: Count = 0
+    #: In epochs. 0 turns evaluation off.
+    eval_every: Count = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class TestConfig:
+    __test__ = False  # pytest collects classes by this prefix
+
+    min_score: Fraction = 0.85
+    min_area: NonNegative = 16
+    #: How many maps decoding uses, from the text map on. The loader fills in all of them.
+    kernel_num: MapCount = 7
+    bbox_type: Literal["rect", "poly"] = "rect"
+    result_path: str | None = None

@@ -1,0 +1,1 @@
+"""Commands, process supervision, the training loop and checkpoints."""
