@@ -5,8 +5,14 @@ from typing import Any, Literal
 
 from psenet.configs.schema.ranges import Count, Fraction, MapCount, Pixels, PositiveInt
 
-#: The built-in values of a source's `type`. Any other has the form `module:Class`.
-SOURCE_TYPES = ("PSENET_IC15", "TextDataset", "GeneratedText")
+#: The built-in values of a source's `type`, with the keys that locate its data. Any other is `module:Class`.
+SOURCE_TYPES: dict[str, tuple[str, ...]] = {
+    "PSENET_IC15": ("root", "split"),
+    "TextDataset": ("path", "format", "images"),
+    "GeneratedText": ("split", "length"),
+}
+#: In a `module:Class` section these mean nothing to us, and go to the class.
+LOCATING_KEYS = ("split", "root", "path", "format", "images", "length")
 
 
 @dataclass(frozen=True, kw_only=True)

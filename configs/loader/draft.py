@@ -1,0 +1,40 @@
+"""A config before validation: plain values, and where each of them was written."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from psenet.errors import ConfigError
+
+
+@dataclass
+class Draft:
+    values: dict[str, Any]
+    #: The place to name for a key that was written nowhere.
+    origin: str
+    #: From dotted key to `file:line`, or to the option that set it.
+    places: dict[str, str] = field(default_factory=dict)
+    #: The keys that an override has set.
+    overridden: set[str] = field(default_factory=set)
+
+    def get(self, key: str) -> Any:
+        """The value at a dotted key, or None."""
+        value: Any = self.values
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def error(self, key: str, message: str) -> ConfigError:
+        """An error at the place of `key`, or of the nearest section around it that has one."""
+        while key and key not in self.places:
+            key = key.rpartition(".")[0]
+        return ConfigError(f"{self.places.get(key, self.origin)}: {message}")
+
+
+def plain_copy(value: Any) -> Any:
+    """Copy nested mappings and sequences into built-in ones, so that a caller's objects stay untouched."""
+    if isinstance(value, Mapping):
+        return {key: plain_copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(plain_copy(item) for item in value)
+    return value

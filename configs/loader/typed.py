@@ -1,0 +1,142 @@
+"""Converts between plain values and the schema's frozen dataclasses, following their annotations."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import types
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from psenet.configs.loader.draft import Draft
+from psenet.configs.schema import Config, Source
+from psenet.configs.schema.data import LOCATING_KEYS
+
+_WORDING = {int: "a whole number", float: "a number", bool: "True or False", str: "text", type(None): "None"}
+
+
+class _Mismatch(Exception):
+    """A value does not have the annotated type."""
+
+
+def build(draft: Draft) -> Config:
+    return _build_section(Config, draft.values, "", draft)
+
+
+def to_plain(value: Any) -> Any:
+    """Dicts and lists that `build` turns back into the same config."""
+    if dataclasses.is_dataclass(value):
+        names = _keys(type(value), value.type if isinstance(value, Source) else None)
+        plain = {name: to_plain(getattr(value, name)) for name in names}
+        return plain | dict(value.arguments) if isinstance(value, Source) else plain
+    return [to_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def all_keys(section: type = Config, prefix: str = "") -> Iterator[str]:
+    """Every dotted key of the schema that holds a value."""
+    for name, field in _keys(section).items():
+        inner = [kind for kind in (field.type, *get_args(field.type)) if dataclasses.is_dataclass(kind)]
+        if inner and isinstance(inner[0], type):
+            yield from all_keys(inner[0], f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def _keys(section: type, source_type: Any = None) -> dict[str, dataclasses.Field[Any]]:
+    hidden = ("arguments", *LOCATING_KEYS) if _is_custom(source_type) else ("arguments",)
+    return {field.name: field for field in dataclasses.fields(section) if field.name not in hidden}
+
+
+def _is_custom(source_type: Any) -> bool:
+    return isinstance(source_type, str) and ":" in source_type
+
+
+def _build_section(section: type, values: dict[Any, Any], prefix: str, draft: Draft) -> Any:
+    source_type = values.get("type") if issubclass(section, Source) else None
+    fields = _keys(section, source_type)
+    built: dict[str, Any] = {}
+    others = [name for name in values if name not in fields]
+    if _is_custom(source_type):
+        built["arguments"] = tuple((str(name), values[name]) for name in others)
+    elif others:
+        raise draft.error(f"{prefix}{others[0]}", _unknown_key(prefix, str(others[0]), list(fields)))
+    for name, field in fields.items():
+        key = prefix + name
+        if name in values:
+            try:
+                built[name] = _convert(field.type, values[name], key, draft)
+            except _Mismatch:
+                raise draft.error(key, _wrong_value(key, values[name], field.type)) from None
+        elif field.default is dataclasses.MISSING:
+            raise draft.error(key, f"{key} is missing. Set it to {_describe(field.type)}.")
+    return section(**built)
+
+
+def _convert(kind: Any, value: Any, key: str, draft: Draft) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        for option in arguments:
+            try:
+                return _convert(option, value, key, draft)
+            except _Mismatch:
+                continue
+    elif origin is Annotated:
+        number = _convert(arguments[0], value, key, draft)
+        if arguments[1].holds(number):
+            return number
+    elif origin is Literal:
+        if isinstance(value, str) and value in arguments:
+            return value
+    elif origin is tuple:
+        if isinstance(value, list | tuple):
+            return tuple(_convert(arguments[0], item, f"{key}.{i}", draft) for i, item in enumerate(value))
+    elif isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        if isinstance(value, dict):
+            return _build_section(kind, value, f"{key}.", draft)
+    else:
+        return _convert_scalar(kind, value)
+    raise _Mismatch
+
+
+def _convert_scalar(kind: type, value: Any) -> Any:
+    if isinstance(value, bool) != (kind is bool):
+        raise _Mismatch
+    if kind is int and isinstance(value, numbers.Integral):
+        return int(value)
+    if kind is float and isinstance(value, numbers.Real | str):  # mmengine leaves YAML's 1e-3 a string
+        try:
+            if math.isfinite(number := float(value)):
+                return number
+        except (ValueError, OverflowError):
+            pass
+    elif kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif isinstance(value, kind):
+        return value
+    raise _Mismatch
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        return ", or ".join(_describe(option) for option in arguments)
+    if origin is Annotated:
+        return f"{_describe(arguments[0])} {arguments[1].wording}"
+    if origin is Literal:
+        return " or ".join(repr(choice) for choice in arguments)
+    if origin is tuple:
+        return f"a list (each item {_describe(arguments[0])})"
+    return _WORDING.get(kind, "a dict of its keys")
+
+
+def _wrong_value(key: str, value: Any, kind: Any) -> str:
+    return f"{key} is {value!r}. Set it to {_describe(kind)}."
+
+
+def _unknown_key(prefix: str, name: str, known: list[str]) -> str:
+    close = [prefix + match for match in difflib.get_close_matches(name, known, n=1)]
+    elsewhere = [key for key in all_keys() if key.endswith(f".{name}")]
+    if suggestions := close or elsewhere:
+        return f"unknown key {prefix}{name}. Did you mean {suggestions[0]}?"
+    return f"unknown key {prefix}{name}. Remove it, or use one of: {', '.join(known)}."
