@@ -1,0 +1,95 @@
+"""Progressive scale expansion: seeds grow through ever larger kernels, and the first to arrive keeps a pixel.
+
+The result is that of a breadth-first search, but little of it is searched. The last kernel is the text itself,
+so a seed that is alone in its piece of text ends up with all of it. Only pieces with several seeds need the
+kernels in between, which are interpolated at just those pixels. All such pieces then grow together, one
+wave of pixels at a time, so the cost follows the area of the text and not the number of words.
+"""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from psenet.models import bilinear
+
+
+class Instances(NamedTuple):
+    """The pixels that belong to an instance, in raster order. Each field is (n,)."""
+
+    ys: np.ndarray
+    xs: np.ndarray
+    #: From 1 up, with gaps where a seed was too small.
+    labels: np.ndarray
+    text_logits: np.ndarray
+
+
+def expand(logits: np.ndarray, size: tuple[int, int], min_area: float) -> Instances:
+    """Find the instances in float32 `logits` (maps, h, w), as they are when upsampled to `size` (H, W).
+
+    Map 0 is the text and the last map the smallest kernel, whose 4-connected components are the seeds if
+    they have at least `min_area` pixels.
+    """
+    text_logits = cv2.resize(logits[0], size[::-1])
+    text = text_logits > 0
+    pixels = np.flatnonzero(text)
+    ys, xs = np.divmod(pixels.astype(np.int32), size[1])
+
+    pieces = _components(text).take(pixels)
+    seeds = _components(text & (cv2.resize(logits[-1], size[::-1]) > 0)).take(pixels)
+    seeds *= (np.bincount(seeds) >= min_area).take(seeds)
+
+    piece_of_seed = np.zeros(seeds.max(initial=0) + 1, np.intp)
+    piece_of_seed[seeds] = pieces
+    piece_of_seed[0] = 0  # not a seed; like those that were dropped, it goes to the background's piece
+    seed_counts = np.bincount(piece_of_seed, minlength=pieces.max(initial=0) + 1)
+    seed_of_piece = np.zeros(len(seed_counts), np.int32)
+    seed_of_piece[piece_of_seed] = np.arange(len(piece_of_seed))
+    labels = seed_of_piece.take(pieces)
+
+    contested = np.flatnonzero((seed_counts > 1).take(pieces))
+    if contested.size:
+        at = ys[contested], xs[contested]
+        labels[contested] = _grow(*at, seeds[contested], bilinear.sample(logits[1:-1], size, *at)[::-1] > 0)
+
+    kept = labels > 0
+    return Instances(ys[kept], xs[kept], labels[kept], text_logits.take(pixels[kept]))
+
+
+def _components(mask: np.ndarray) -> np.ndarray:
+    return cv2.connectedComponents(mask.view(np.uint8), connectivity=4)[1]
+
+
+def _grow(ys: np.ndarray, xs: np.ndarray, seeds: np.ndarray, kernels: np.ndarray) -> np.ndarray:
+    """Spread `seeds` (n,) through boolean `kernels` (k, n), smallest first, and then through all n pixels."""
+    neighbours = _neighbours(ys, xs)
+    labels = np.append(seeds, -1)  # the extra entry stands for everything outside, and is never free
+    claims = np.empty(len(seeds), np.intp)
+    front = np.flatnonzero(seeds)
+
+    for kernel in (*kernels, np.ones(len(seeds), bool)):
+        unclaimed = labels == 0
+        free = unclaimed & np.append(kernel, False)
+        front = front[unclaimed.take(neighbours.take(front, axis=0)).any(axis=1)]
+        waves = [front]
+        while (wave := waves[-1]).size:
+            reached = neighbours.take(wave, axis=0).ravel()
+            moves = np.flatnonzero(free.take(reached))
+            reached = reached[moves]
+            claims[reached[::-1]] = moves[::-1]  # the last write stays, so the earliest move wins
+            won = claims[reached] == moves
+            reached = reached[won]
+            labels[reached] = labels[wave[moves[won] // 4]]
+            free[reached] = False
+            waves.append(reached)
+        front = np.concatenate(waves)
+    return labels[:-1]
+
+
+def _neighbours(ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
+    """For n pixels, the indices (n, 4) of those above, below, left and right. Any other pixel is index n."""
+    pitch = int(xs.max() - xs.min()) + 3
+    places = (ys - ys.min() + 1) * pitch + (xs - xs.min() + 1)
+    index = np.full(places.max() + pitch + 1, len(places), np.int32)
+    index[places] = np.arange(len(places))
+    return np.stack([index.take(places + step) for step in (-pitch, pitch, -1, 1)], axis=1)

@@ -1,0 +1,36 @@
+"""PSENet's loss: Dice on the text with hard negative mining, and Dice on each kernel within the text.
+
+It has two forms, which tests hold to each other. `dense` is the definition, as tensor expressions that never
+wait for the device. `sparse` is for CPUs, and visits only the pixels that count.
+"""
+
+from typing import NamedTuple
+
+import paddle
+
+from psenet.configs.schema import HeadConfig
+from psenet.models.loss import dense, sparse
+
+
+class Losses(NamedTuple):
+    """Float32 (N,) tensors. The loss to minimise is the mean of `text + kernels`, whose weights are included."""
+
+    text: paddle.Tensor
+    kernels: paddle.Tensor
+    iou_text: paddle.Tensor
+    iou_kernel: paddle.Tensor
+
+
+def pse_loss(logits: paddle.Tensor, masks: paddle.Tensor, config: HeadConfig) -> Losses:
+    """Compare logits (N, maps, h, w) at stride 4 with full-size masks, packed as `unpack_masks` describes.
+
+    A sample with a NaN among its logits gets a NaN loss.
+    """
+    form = sparse if sparse.applies(logits, masks) else dense
+    dice, iou = form.dice_and_iou(logits.astype("float32"), masks)
+    return Losses(
+        text=dice[:, 0] * config.loss_text.loss_weight,
+        kernels=dice[:, 1:].mean(axis=1) * config.loss_kernel.loss_weight,
+        iou_text=iou[:, 0],
+        iou_kernel=iou[:, 1],
+    )

@@ -1,0 +1,56 @@
+"""The loss as expressions over all pixels, maps and samples. No value is read back from the device."""
+
+import paddle
+from paddle.nn import functional as F
+
+from psenet.models.batches import unpack_masks
+from psenet.models.network.upsampling import upsample_like
+
+NEGATIVES_PER_POSITIVE = 3
+DICE_SMOOTHING = 0.002
+_BISECTIONS = 32  # narrows the logits' range to less than float32 resolves at its ends
+
+
+def dice_and_iou(logits: paddle.Tensor, masks: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Each map's Dice loss (N, maps), and the IoU of the text and of the smallest kernel (N, 2)."""
+    maps = logits.shape[1]
+    training, targets = (planes.flatten(2) for planes in unpack_masks(masks, maps))
+    logits = upsample_like(logits, masks).flatten(2)
+    scores, text = logits.detach(), targets[:, :1]
+
+    text_mask = _mine(scores[:, :1], text, training)
+    kernel_mask = text * training
+    mask = paddle.concat([text_mask] + [kernel_mask] * (maps - 1), axis=1)
+    predicted, wanted = F.sigmoid(logits) * mask, targets * mask
+    total = predicted.square().sum(-1) + wanted.sum(-1) + DICE_SMOOTHING
+    dice = 1 - 2 * (predicted * wanted).sum(-1) / total
+
+    ious = [_iou(scores[:, :1], text, training), _iou(scores[:, -1:], targets[:, -1:], kernel_mask)]
+    return dice, paddle.concat(ious, axis=1)
+
+
+def _mine(scores: paddle.Tensor, text: paddle.Tensor, training: paddle.Tensor) -> paddle.Tensor:
+    """The text and the highest-scoring background, within the training mask. All are (N, 1, pixels)."""
+    background = 1 - text
+    positives = (text * training).sum(-1, keepdim=True)
+    wanted = paddle.minimum(NEGATIVES_PER_POSITIVE * positives, background.sum(-1, keepdim=True))
+
+    # `topk` would need each sample's count on the host. Bisection finds the same threshold by counting.
+    lowest = scores.min(-1, keepdim=True)
+    low, high = lowest, scores.max(-1, keepdim=True) + 1
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        enough = ((scores >= middle).astype("float32") * background).sum(-1, keepdim=True) >= wanted
+        low, high = paddle.where(enough, middle, low), paddle.where(enough, high, middle)
+
+    threshold = paddle.where(wanted > 0, low, lowest)
+    return paddle.maximum((scores >= threshold).astype("float32"), text) * training
+
+
+def _iou(scores: paddle.Tensor, target: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
+    """The mean (N, 1) of the foreground's and the background's IoU. An absent class counts as 0."""
+    predicted = (scores > 0).astype("float32")
+    hits = (predicted * target * mask).sum(-1)
+    errors = ((predicted - target).abs() * mask).sum(-1)
+    rejections = mask.sum(-1) - hits - errors
+    return (hits / (hits + errors).clip(min=1) + rejections / (rejections + errors).clip(min=1)) / 2

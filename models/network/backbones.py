@@ -1,0 +1,108 @@
+"""Backbones map images (N, 3, H, W) to four feature maps, at strides 4, 8, 16 and 32."""
+
+from itertools import pairwise
+
+import paddle
+from paddle import nn
+from paddle.nn import functional as F
+
+from psenet.configs.schema import STAGE_CHANNELS, BackboneConfig
+from psenet.models.network.layers import ConvBlock, conv
+
+
+def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
+    if inputs == outputs and stride == 1:
+        return nn.Identity()
+    return nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2D(outputs))
+
+
+class BasicBlock(nn.Layer):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = conv(inputs, outputs, 3, stride), nn.BatchNorm2D(outputs)
+        self.conv2, self.bn2 = conv(outputs, outputs, 3), nn.BatchNorm2D(outputs)
+        self.downsample = _shortcut(inputs, outputs, stride)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        y = F.relu(self.bn1(self.conv1(x)))
+        return F.relu(self.bn2(self.conv2(y)) + self.downsample(x))
+
+
+class Bottleneck(nn.Layer):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        width = outputs // 4
+        self.conv1, self.bn1 = conv(inputs, width, 1), nn.BatchNorm2D(width)
+        self.conv2, self.bn2 = conv(width, width, 3, stride), nn.BatchNorm2D(width)
+        self.conv3, self.bn3 = conv(width, outputs, 1), nn.BatchNorm2D(outputs)
+        self.downsample = _shortcut(inputs, outputs, stride)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        y = F.relu(self.bn1(self.conv1(x)))
+        y = F.relu(self.bn2(self.conv2(y)))
+        return F.relu(self.bn3(self.conv3(y)) + self.downsample(x))
+
+
+_RESNETS = {
+    "resnet18": (BasicBlock, (2, 2, 2, 2)),
+    "resnet34": (BasicBlock, (3, 4, 6, 3)),
+    "resnet50": (Bottleneck, (3, 4, 6, 3)),
+    "resnet101": (Bottleneck, (3, 4, 23, 3)),
+}
+
+
+class ResNet(nn.Layer):
+    """A ResNet whose stem is three 3x3 convolutions (`deep`) or one 7x7 (`classic`)."""
+
+    def __init__(self, config: BackboneConfig) -> None:
+        super().__init__()
+        self.deep_stem = config.stem == "deep"
+        self.conv1, self.bn1 = conv(3, 64, 3 if self.deep_stem else 7, stride=2), nn.BatchNorm2D(64)
+        if self.deep_stem:
+            self.conv2, self.bn2 = conv(64, 64, 3), nn.BatchNorm2D(64)
+            self.conv3, self.bn3 = conv(64, 128, 3), nn.BatchNorm2D(128)
+
+        block, depths = _RESNETS[config.type]
+        channels = (128 if self.deep_stem else 64, *STAGE_CHANNELS[config.type])
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            nn.Sequential(
+                block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1))
+            )
+            for (inputs, outputs), depth, stride in zip(pairwise(channels), depths, (1, 2, 2, 2), strict=True)
+        )
+
+    def forward(self, images: paddle.Tensor) -> list[paddle.Tensor]:
+        x = F.relu(self.bn1(self.conv1(images)))
+        if self.deep_stem:
+            x = F.relu(self.bn2(self.conv2(x)))
+            x = F.relu(self.bn3(self.conv3(x)))
+        c2 = self.layer1(F.max_pool2d(x, kernel_size=3, stride=2, padding=1))
+        c3 = self.layer2(c2)
+        c4 = self.layer3(c3)
+        return [c2, c3, c4, self.layer4(c4)]
+
+
+class Tiny(nn.Layer):
+    """Nine plain convolutions: enough to learn generated text on a CPU in a minute or two."""
+
+    STEM_CHANNELS = 8
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = ConvBlock(3, self.STEM_CHANNELS, 3, stride=2)
+        self.stages = nn.LayerList(
+            nn.Sequential(ConvBlock(inputs, outputs, 3, stride=2), ConvBlock(outputs, outputs, 3))
+            for inputs, outputs in pairwise((self.STEM_CHANNELS, *STAGE_CHANNELS["tiny"]))
+        )
+
+    def forward(self, images: paddle.Tensor) -> list[paddle.Tensor]:
+        x = self.stem(images)
+        features = []
+        for stage in self.stages:
+            x = stage(x)
+            features.append(x)
+        return features
+
+
+def build_backbone(config: BackboneConfig) -> nn.Layer:
+    return Tiny() if config.type == "tiny" else ResNet(config)

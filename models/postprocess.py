@@ -1,0 +1,73 @@
+"""From the network's logits to polygons in the original image."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from psenet.configs.schema import TestConfig
+from psenet.models.expansion import Instances, expand
+
+
+@dataclass(frozen=True, eq=False)
+class Detection:
+    #: Float32 (n, 2): x and y in the original image's pixels, clockwise on screen and inside the image.
+    polygon: np.ndarray
+    #: The mean text probability of its pixels.
+    score: float
+
+
+def decode(
+    logits: np.ndarray, input_size: tuple[int, int], image_size: tuple[int, int], config: TestConfig
+) -> list[Detection]:
+    """Find the text in one image's logits (maps, h, w) at stride 4.
+
+    `input_size` is the (height, width) that the network saw, and `image_size` that of the original image.
+    """
+    instances = expand(np.asarray(logits[: config.kernel_num], np.float32), input_size, config.min_area)
+    probabilities = 1 / (1 + np.exp(-instances.text_logits))
+    scores = np.bincount(instances.labels, probabilities) / np.bincount(instances.labels).clip(min=1)
+
+    trace = _rectangle if config.bbox_type == "rect" else _outline
+    scale = np.divide(image_size[::-1], input_size[::-1], dtype=np.float32)
+    corner = np.array(image_size[::-1], np.float32) - 1
+    detections = []
+    for label, runs in _runs(instances):
+        if scores[label] >= config.min_score:
+            polygon = (trace(runs) + 0.5) * scale - 0.5  # resizing aligns the centres of pixels
+            detections.append(Detection(np.minimum(np.maximum(polygon, 0), corner), float(scores[label])))
+    return detections
+
+
+def _runs(instances: Instances) -> Iterator[tuple[int, np.ndarray]]:
+    """Each instance's label and its horizontal runs of pixels: int32 (runs, first and last, x and y)."""
+    ys, xs, labels, _ = instances
+    if not labels.size:
+        return
+    breaks = np.flatnonzero((np.diff(xs) != 1) | (np.diff(ys) != 0) | (np.diff(labels) != 0))
+    ends = np.stack([np.append(0, breaks + 1), np.append(breaks, len(xs) - 1)], axis=1)
+    ends = ends[np.argsort(labels[ends[:, 0]], kind="stable")]
+    present, starts = np.unique(labels[ends[:, 0]], return_index=True)
+    yield from zip(
+        present.tolist(), np.split(np.stack([xs[ends], ys[ends]], axis=2), starts[1:]), strict=True
+    )
+
+
+def _rectangle(runs: np.ndarray) -> np.ndarray:
+    """The minimum-area rectangle as float32 (4, 2), clockwise from its top left corner."""
+    corners = cv2.boxPoints(cv2.minAreaRect(runs.reshape(-1, 2)))
+    first = corners.sum(axis=1).argmin()
+    return np.concatenate([corners[first:], corners[:first]])
+
+
+def _outline(runs: np.ndarray) -> np.ndarray:
+    """The outer boundary as float32 (n, 2), clockwise."""
+    left, top, width, height = cv2.boundingRect(runs.reshape(-1, 2))
+    mask = cv2.polylines(
+        np.zeros((height, width), np.uint8), runs - np.array([left, top], np.int32), False, 1
+    )
+    (contour,), _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE, offset=(left, top))
+    if len(contour) < 3:  # a straight line, one pixel thick
+        return _rectangle(runs)
+    return contour[::-1, 0].astype(np.float32)

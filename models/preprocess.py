@@ -1,0 +1,28 @@
+"""From a photograph to the network's input, without Paddle, so that exported models share it."""
+
+import cv2
+import numpy as np
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+#: ImageNet normalisation of 8-bit RGB as `value * SCALE + OFFSET`. Both are float32 (3, 1, 1).
+SCALE = (1 / (255 * np.array(IMAGENET_STD))).astype(np.float32).reshape(3, 1, 1)
+OFFSET = (-np.array(IMAGENET_MEAN) / IMAGENET_STD).astype(np.float32).reshape(3, 1, 1)
+
+_COARSEST_STRIDE = 32
+
+
+def resize_for_test(image: np.ndarray, short_size: int) -> np.ndarray:
+    """Scale a uint8 (H, W, 3) image's short side to `short_size`, and stretch both up to a multiple of 32."""
+    scale = short_size / min(image.shape[:2])
+    height, width = (int(side * scale + 0.5) for side in image.shape[:2])
+    return cv2.resize(image, (width + -width % _COARSEST_STRIDE, height + -height % _COARSEST_STRIDE))
+
+
+def to_input(image: np.ndarray) -> np.ndarray:
+    """Turn a uint8 (H, W, 3) RGB image into a normalised float32 (1, 3, H, W) batch."""
+    planes = image.transpose(2, 0, 1).astype(np.float32, order="C")
+    planes *= SCALE
+    planes += OFFSET
+    return planes[np.newaxis]

@@ -1,0 +1,84 @@
+"""Match weights to a model by key and shape, and say what happened. Paddle itself would only warn."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from psenet.errors import CheckpointError
+
+Shape = tuple[int, ...]
+
+
+class Mismatch(NamedTuple):
+    key: str
+    found: Shape
+    wanted: Shape
+
+    def __str__(self) -> str:
+        return f"{self.key} is {list(self.found)} but the model has {list(self.wanted)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    source: str
+    #: The weights that fit, as float32 under the model's keys.
+    arrays: dict[str, np.ndarray]
+    #: The model's keys for which the source has nothing.
+    missing: tuple[str, ...]
+    mismatched: tuple[Mismatch, ...]
+    #: The source's keys for which the model has no place.
+    unused: tuple[str, ...]
+    advice: str = ""
+
+    def report(self) -> str:
+        """A few short lines on what was and wasn't loaded."""
+        fresh = [*(mismatch.key for mismatch in self.mismatched), *self.missing]
+        lines = [f"Loaded {len(self.arrays)} of {len(self.arrays) + len(fresh)} tensors from {self.source}."]
+        if fresh:
+            lines.append(f"Starting fresh: {_some(_layers(fresh), 10)}.")
+        if self.mismatched:
+            lines.append(f"Shapes differ: {_some(self.mismatched, 2)}.")
+        if self.unused:
+            lines.append(f"Not used: {_some(_layers(self.unused), 4)}.")
+        if self.advice:
+            lines.append(self.advice)
+        return "\n  ".join(lines)
+
+
+def fit_weights(shapes: Mapping[str, Shape], weights: Mapping[str, np.ndarray], source: str) -> Fit:
+    """Pick the `weights` that have a place among a model's `shapes`. `source` names them in messages."""
+    arrays, mismatched = {}, []
+    for key, shape in shapes.items():
+        if key not in weights:
+            continue
+        if weights[key].shape == tuple(shape):
+            arrays[key] = weights[key].astype(np.float32, copy=False)
+        else:
+            mismatched.append(Mismatch(key, weights[key].shape, tuple(shape)))
+    if not arrays:
+        evidence = (
+            _some(mismatched, 2)
+            or f"it has {_some(list(weights), 2) or 'no arrays'}, and the model has {_some(list(shapes), 2)}"
+        )
+        raise CheckpointError(
+            f"{source}: nothing in it fits the model: {evidence}. "
+            "Give weights that were made for the config's model section."
+        )
+    return Fit(
+        source=source,
+        arrays=arrays,
+        missing=tuple(key for key in shapes if key not in weights),
+        mismatched=tuple(mismatched),
+        unused=tuple(key for key in weights if key not in shapes),
+    )
+
+
+def _layers(keys: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(key.rsplit(".", 1)[0] for key in keys))
+
+
+def _some(items: Sequence[object], limit: int) -> str:
+    listed = ", ".join(map(str, items[:limit]))
+    return f"{listed} and {len(items) - limit} more" if len(items) > limit else listed
