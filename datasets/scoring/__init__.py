@@ -1,0 +1,7 @@
+"""Precision, recall and hmean of detections against labels, with no model and no images."""
+
+from psenet.datasets.scoring.counts import Counts
+from psenet.datasets.scoring.protocols import PROTOCOLS, score_image
+from psenet.datasets.scoring.results import ResultScores, score_results
+
+__all__ = ["PROTOCOLS", "Counts", "ResultScores", "score_image", "score_results"]

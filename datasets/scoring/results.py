@@ -1,0 +1,110 @@
+"""Scores the result files of any detector: `res_<image>.txt` or `<image>.txt`, with one polygon a line."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psenet.datasets.files import File, open_files
+from psenet.datasets.formats import choose_format
+from psenet.datasets.formats.labels import ImageLabels, without_problems
+from psenet.datasets.formats.text import LineError, leading_numbers, parse_lines, to_polygon
+from psenet.datasets.scoring.counts import Counts
+from psenet.datasets.scoring.protocols import score_image
+from psenet.datasets.sources.folders import find_label_folder
+from psenet.errors import DataError
+
+_NAMES_TO_SHOW = 3
+
+
+@dataclass(frozen=True)
+class ResultScores:
+    #: By the image's name without its suffix, in the ground truth's order.
+    per_image: dict[str, Counts]
+    #: What the user should know before quoting the figures.
+    notices: list[str]
+
+    @property
+    def total(self) -> Counts:
+        return sum(self.per_image.values(), Counts())
+
+
+def score_results(
+    results: Path,
+    ground_truth: Path,
+    protocol: str = "iou",
+    format: str | None = None,
+    images: str | Path | None = None,
+) -> ResultScores:
+    """Each path is a folder or a zip. `images` is accepted as wherever labels are read; none is opened."""
+    truth = _read_ground_truth(ground_truth, format)
+    with open_files(results) as files:
+        by_image = _assign_to_images(files, truth.keys(), ground_truth)
+        if not by_image:
+            raise DataError(f"{results} holds no results. Give a folder or a zip of res_<image>.txt files.")
+        per_image = {
+            name: score_image(
+                _read_result(by_image[name]) if name in by_image else [], labels.instances, protocol
+            )
+            for name, labels in truth.items()
+        }
+    missing = [name for name in truth if name not in by_image]
+    return ResultScores(per_image, [_missing_notice(missing, len(truth))] if missing else [])
+
+
+def _read_ground_truth(path: Path, format_name: str | None) -> dict[str, ImageLabels]:
+    if path.is_dir():
+        path = find_label_folder(path, "ground truth")
+    truth: dict[str, ImageLabels] = {}
+    with open_files(path) as files:
+        format = choose_format(files, format_name, str(path), "--format")
+        entry: ImageLabels
+        for entry in without_problems(format.read_all(files)):
+            if (first := truth.setdefault(entry.image, entry)) is not entry:
+                raise DataError(f"{entry.file}: {first.file} labels {entry.image} too. Keep one of them.")
+    if not truth:
+        raise DataError(f"{path} holds no labels. Give a folder or a zip of {format.looks_like}.")
+    return truth
+
+
+def _assign_to_images(files: Sequence[File], names: Collection[str], ground_truth: Path) -> dict[str, File]:
+    by_image: dict[str, File] = {}
+    for file in files:
+        if not file.name.lower().endswith(".txt"):
+            continue
+        stem = file.name[: -len(".txt")]
+        name = stem.removeprefix("res_")
+        if name not in names and stem in names:  # the image's own name starts with res_
+            name = stem
+        if name not in names:
+            raise DataError(
+                f"{file.place}: {ground_truth} has no labels for the image {name!r}. "
+                "Remove the file, or give the ground truth that these results are for."
+            )
+        if (first := by_image.setdefault(name, file)) is not file:
+            raise DataError(f"{file.place}: {first.place} has results for {name} too. Keep one of them.")
+    return by_image
+
+
+def _read_result(file: File) -> list[NDArray[np.float32]]:
+    polygons, problems = parse_lines(file, _parse_detection)
+    if problems:
+        raise DataError(str(problems[0]))
+    return polygons
+
+
+def _parse_detection(line: str) -> NDArray[np.float32]:
+    fields = line.split(",")
+    if len(fields) > 8 and len(fields) % 2:  # the ICDAR server allows a confidence or a transcription
+        fields.pop()
+    coordinates = leading_numbers(fields)
+    if len(coordinates) < max(len(fields), 6) or len(coordinates) % 2:
+        raise LineError(f"expected x,y for 3 points or more, found {len(coordinates)} coordinates")
+    return to_polygon(coordinates)
+
+
+def _missing_notice(missing: Sequence[str], total: int) -> str:
+    shown = ", ".join(missing[:_NAMES_TO_SHOW]) + (", ..." if len(missing) > _NAMES_TO_SHOW else "")
+    return f"No result file for {len(missing):,} of {total:,} images ({shown}): counted as no detections."

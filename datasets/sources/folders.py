@@ -1,0 +1,123 @@
+"""Finds the label folder and the image folder that a path stands for.
+
+Training and test splits reuse file names, so matching names prove nothing: a wrong pair would train
+without complaint and learn nothing. Hence folders named for different splits are never paired, and a
+choice between equals is left to the user.
+"""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from psenet.datasets.files import file_names, subfolders
+from psenet.datasets.formats import is_label_file, known_formats
+from psenet.datasets.images import IMAGE_SUFFIXES
+from psenet.errors import DataError
+
+T = TypeVar("T")
+
+_SEARCH_DEPTH = 3
+_SPLIT_WORD = re.compile(r"(train|test|val)(ing|id|idation)?(s|sets?|data|images?|imgs?|labels?|gts?)?")
+
+
+def images_by_stem(folder: Path) -> dict[str, list[str]]:
+    """The image files of a folder, under their names without the suffix."""
+    images: dict[str, list[str]] = {}
+    for name in file_names(folder):
+        stem, suffix = os.path.splitext(name)
+        if suffix.lower() in IMAGE_SUFFIXES:
+            images.setdefault(stem, []).append(name)
+    return images
+
+
+def find_label_folder(path: Path, key: str) -> Path:
+    """`path` is the label folder itself, an image folder near it, or a folder above it."""
+    if _holds_labels(path):
+        return path
+    found = _partners(path, _holds_labels) if images_by_stem(path) else []
+    found = found or [folder for folder in _descendants(path, _SEARCH_DEPTH) if _holds_labels(folder)]
+    if not found:
+        raise DataError(f"{key}: found no label files for {path}. Give their folder. {known_formats()}")
+    if len(found) > 1:
+        raise DataError(f"{key}: {path} has several label folders. Give one of them:{_listed(found)}")
+    return found[0]
+
+
+def find_image_folder(labels: Path, stems: Collection[str], key: str) -> Path:
+    """The folder nearest to `labels` that has an image with one of these stems."""
+
+    def holds_images(folder: Path) -> bool:
+        return not _unless_unreadable(images_by_stem, folder, {}).keys().isdisjoint(stems)
+
+    found = [labels] if holds_images(labels) else _partners(labels, holds_images)
+    remedy = f"with --images or {key}.images"
+    if not found:
+        raise DataError(
+            f"{key}: found no images, such as {next(iter(stems))}.jpg, for the labels in {labels}. "
+            f"Give their folder {remedy}."
+        )
+    if len(found) > 1:
+        raise DataError(
+            f"{key}: several folders have images that the labels in {labels} name. "
+            f"Give one of them {remedy}:{_listed(found)}"
+        )
+    return found[0]
+
+
+def _partners(folder: Path, fits: Callable[[Path], bool]) -> list[Path]:
+    """The nearest folders that fit. Those named for the same split go before those named for none."""
+    folder = Path(os.path.abspath(folder))  # so that "." has a name and a parent
+    split = _splits(folder)
+    for ring in _rings(folder):
+        found = [other for other in ring if _may_pair(split, _splits(other)) and fits(other)]
+        if found:
+            return [other for other in found if split and _splits(other) == split] or found
+    return []
+
+
+def _rings(folder: Path) -> Iterator[list[Path]]:
+    """The folders around one, nearest first."""
+    yield _children(folder)
+    yield [folder.parent, *(other for other in _children(folder.parent) if other != folder)]
+    if _SPLIT_WORD.fullmatch(folder.name.lower()):  # labels/train beside images/train
+        cousins = (other for uncle in _children(folder.parent.parent) for other in _children(uncle))
+        yield [other for other in cousins if other != folder and other.name.lower() == folder.name.lower()]
+
+
+def _splits(folder: Path) -> set[str]:
+    """Which of train, val and test a folder is named for."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", folder.name)
+    return {match[1] for word in words if (match := _SPLIT_WORD.fullmatch(word.lower()))}
+
+
+def _may_pair(first: set[str], second: set[str]) -> bool:
+    return not first or not second or first == second
+
+
+def _descendants(folder: Path, depth: int) -> Iterator[Path]:
+    for child in _children(folder):
+        yield child
+        if depth > 1:
+            yield from _descendants(child, depth - 1)
+
+
+def _children(folder: Path) -> list[Path]:
+    return _unless_unreadable(subfolders, folder, [])
+
+
+def _holds_labels(folder: Path) -> bool:
+    return any(map(is_label_file, _unless_unreadable(file_names, folder, [])))
+
+
+def _unless_unreadable(listing: Callable[[Path], T], folder: Path, nothing: T) -> T:
+    """The search passes folders that are none of the user's business, such as lost+found."""
+    try:
+        return listing(folder)
+    except DataError:
+        return nothing
+
+
+def _listed(folders: Iterable[Path]) -> str:
+    return "".join(f"\n  {folder}" for folder in folders)
