@@ -1,7 +1,7 @@
 """Progressive scale expansion: seeds grow through ever larger kernels, and the first to arrive keeps a pixel.
 
-The result is that of a breadth-first search, but little of it is searched. The last kernel is the text itself,
-so a seed that is alone in its piece of text ends up with all of it. Only pieces with several seeds need the
+The result is that of a breadth-first search, but little is searched. The last kernel is the text itself, so
+a seed that is alone in its piece of text ends up with all of it. Only pieces with several seeds need the
 kernels in between, which are interpolated at just those pixels. All such pieces then grow together, one
 wave of pixels at a time, so the cost follows the area of the text and not the number of words.
 """

@@ -13,7 +13,7 @@ from psenet.models.loss import dense, sparse
 
 
 class Losses(NamedTuple):
-    """Float32 (N,) tensors. The loss to minimise is the mean of `text + kernels`, whose weights are included."""
+    """Float32 (N,) tensors. Minimise the mean of `text + kernels`: their weights are included."""
 
     text: paddle.Tensor
     kernels: paddle.Tensor

@@ -10,7 +10,7 @@ from psenet.models.network.upsampling import upsample_like
 
 
 class FPN(nn.Layer):
-    """Maps a backbone's four stages to four levels of `width` channels, finest first and at the same sizes."""
+    """Maps the backbone's stages to four levels of `width` channels, at the same sizes, finest first."""
 
     def __init__(self, channels: Sequence[int], width: int) -> None:
         super().__init__()

@@ -45,7 +45,9 @@ def convolve_by_level(layer: nn.Conv2D, levels: Sequence[paddle.Tensor]) -> padd
     batch, channels, height, width = finest.shape
     outputs = layer.weight.shape[0]
 
-    wide, row_matrices = [], []
+    # The bias joins the last product as a row of its own, since Paddle broadcasts slowly on a CPU.
+    wide = [layer.bias.reshape([1, outputs, 1, 1]).expand([batch, outputs, 1, width])]
+    row_matrices = [paddle.ones([height, 1])]
     for level, weight in zip(coarser, coarser_weights, strict=True):
         h, w = level.shape[2:]
         # One 1x1 convolution for each column of taps. Its three rows come out stacked along the height.
@@ -54,7 +56,7 @@ def convolve_by_level(layer: nn.Conv2D, levels: Sequence[paddle.Tensor]) -> padd
         wide.append(paddle.matmul(paddle.concat(mixed, axis=3), _shifted(w, width), transpose_y=True))
         row_matrices.append(_shifted(h, height))
     coarse = paddle.matmul(paddle.concat(row_matrices, axis=1), paddle.concat(wide, axis=2))
-    return F.conv2d(finest, finest_weight, layer.bias, padding=1) + coarse
+    return F.conv2d(finest, finest_weight, padding=1) + coarse
 
 
 @lru_cache(maxsize=64)

@@ -1,10 +1,14 @@
 """The building blocks that backbone, neck and head share."""
 
 import math
+import warnings
 
 import paddle
 from paddle import nn
 from paddle.nn import functional as F
+
+# Every BatchNorm says this in training, whatever its settings.
+warnings.filterwarnings("ignore", "When training, we now always track global mean and variance")
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, *, bias: bool = False) -> nn.Conv2D:

@@ -72,7 +72,7 @@ def _default(config: BackboneConfig) -> tuple[str, Path]:
 
 
 def _rename(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Give our keys to a ResNet of timm, torchvision or Paddle, or to a PSENet's backbone. No array changes."""
+    """Give our keys to a ResNet of timm, torchvision or Paddle, or to a whole PSENet's backbone."""
     layers = _DEEP_STEM_LAYERS if "conv1.6.weight" in weights else {}
     renamed = {}
     for key, array in weights.items():

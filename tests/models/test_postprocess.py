@@ -1,0 +1,83 @@
+import cv2
+import numpy as np
+import pytest
+import shapely
+
+from psenet.configs.schema import TestConfig
+from psenet.models.postprocess import decode
+
+SIZE = (128, 192)
+SHAPES = pytest.mark.parametrize("bbox_type", ["rect", "poly"])
+
+
+def logits_for(*words, confidence=8.0):
+    """Seven maps at stride 4 whose zero crossings are the words' outlines, shrunk by 0 to 3 pixels."""
+    ys, xs = np.indices((SIZE[0] // 4, SIZE[1] // 4)) * 4 + 1.5
+    points, text = shapely.points(xs, ys), shapely.union_all(words)
+    depth = shapely.distance(points, text.boundary) * np.where(shapely.contains(text, points), 1, -1)
+    return (confidence * np.clip((depth - np.linspace(0, 3, 7)[:, None, None]) / 4, -1, 1)).astype(np.float32)
+
+
+def iou(polygon, word):
+    found = shapely.Polygon(polygon)
+    return found.intersection(word).area / found.union(word).area
+
+
+def is_clockwise(polygon):
+    return shapely.LinearRing(polygon).is_ccw  # shapely's y axis points up, and an image's down
+
+
+@SHAPES
+@pytest.mark.parametrize("seed", range(8))
+def test_a_word_comes_back_clockwise_in_the_images_own_pixels(bbox_type, seed):
+    rng = np.random.default_rng(seed)
+    corners = cv2.boxPoints(((96, 64), (rng.uniform(60, 100), rng.uniform(24, 40)), rng.uniform(0, 180)))
+    height, width = rng.integers(100, 900, 2).tolist()
+    config = TestConfig(bbox_type=bbox_type)
+    (detection,) = decode(logits_for(shapely.Polygon(corners)), SIZE, (height, width), config)
+    assert iou(detection.polygon, shapely.Polygon((corners + 0.5) * (width / 192, height / 128) - 0.5)) > 0.9
+    assert is_clockwise(detection.polygon)
+    assert detection.polygon.dtype == np.float32
+
+
+def test_a_rectangle_starts_at_its_top_left_corner():
+    (detection,) = decode(logits_for(shapely.box(19.5, 39.5, 99.5, 71.5)), SIZE, SIZE, TestConfig())
+    np.testing.assert_allclose(detection.polygon, [[20, 40], [99, 40], [99, 71], [20, 71]], atol=1e-3)
+
+
+def test_an_outline_follows_a_curve_that_a_rectangle_cannot():
+    arch = shapely.LineString([(20, 100), (50, 40), (96, 24), (140, 40), (170, 100)]).buffer(12)
+    (outline,) = decode(logits_for(arch), SIZE, SIZE, TestConfig(bbox_type="poly"))
+    (rectangle,) = decode(logits_for(arch), SIZE, SIZE, TestConfig(bbox_type="rect"))
+    assert iou(outline.polygon, arch) > 0.9
+    assert iou(rectangle.polygon, arch) < 0.5
+
+
+@SHAPES
+@pytest.mark.parametrize("seed", range(5))
+def test_polygons_from_noise_stay_inside_the_image(bbox_type, seed):
+    logits = np.random.default_rng(seed).standard_normal((7, 32, 48), dtype=np.float32)
+    detections = decode(logits, SIZE, (50, 300), TestConfig(min_score=0, min_area=0, bbox_type=bbox_type))
+    assert len(detections) > 50
+    for detection in detections:
+        assert len(detection.polygon) >= 3
+        assert ((detection.polygon >= 0) & (detection.polygon <= (299, 49))).all()
+
+
+def test_score_is_the_mean_text_probability_and_must_reach_min_score():
+    logits = np.ones((7, 32, 48), np.float32)
+    (detection,) = decode(logits, SIZE, SIZE, TestConfig(min_score=0.73))
+    assert detection.score == pytest.approx(1 / (1 + np.exp(-1)))
+    assert decode(logits, SIZE, SIZE, TestConfig(min_score=0.74)) == []
+
+
+@pytest.mark.parametrize(("kernel_num", "count"), [(7, 2), (2, 1)])
+def test_kernel_num_chooses_the_map_that_seeds(kernel_num, count):
+    dumbbell = shapely.box(10, 40, 80, 80), shapely.box(80, 59, 110, 64), shapely.box(110, 40, 180, 80)
+    assert len(decode(logits_for(*dumbbell), SIZE, SIZE, TestConfig(kernel_num=kernel_num))) == count
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [-5, np.nan])
+def test_maps_without_text_give_nothing(value):
+    assert decode(np.full((7, 32, 48), value, np.float32), SIZE, SIZE, TestConfig()) == []
