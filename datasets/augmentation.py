@@ -45,7 +45,7 @@ def random_view(
     flip: bool,
     word_crops: float,
 ) -> Affine:
-    """Scales, flips and rotates an image of `size` (width, height) onto a canvas, and crops a square of it."""
+    """Scales, flips and rotates an image of `size` (width, height) onto a canvas, and crops a square."""
     scale = rng.uniform(*SCALES) * short_size / min(size)
     stretch = np.sqrt(rng.uniform(*ASPECTS))
     canvas = np.round(np.multiply(size, (scale / stretch, scale * stretch)))
@@ -83,7 +83,7 @@ def jitter_colours(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArra
 
 
 def _corners_towards(text: NDArray, crop: int, slack: NDArray) -> tuple[NDArray, NDArray]:
-    """The range of top left corners whose crop ends within the bounding box of all text: the original's aim."""
+    """The range of top left corners whose crop ends inside the box around all text, as in the original."""
     return (text.min(axis=0) - crop).clip(0, slack), (text.max(axis=0) - crop).clip(0, slack)
 
 

@@ -10,6 +10,7 @@ from psenet.datasets.formats.text import (
     LineError,
     leading_numbers,
     parse_lines,
+    split_fields,
     to_polygon,
     unquote,
 )
@@ -38,7 +39,7 @@ def _read(file: File) -> Iterator[ImageLabels | Problem]:
 
 
 def _parse_word(line: str) -> Instance:
-    fields = line.split(",", maxsplit=8)  # the text may hold commas
+    fields = split_fields(line, maxsplit=8)  # the text may hold commas
     coordinates = leading_numbers(fields[:8])
     if len(coordinates) < 8:
         raise LineError(f"expected 8 coordinates separated by commas, found {len(coordinates)}")

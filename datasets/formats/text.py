@@ -51,12 +51,12 @@ def decode(data: bytes) -> str:
 
 
 def numbered_lines(file: File) -> Iterator[tuple[int, str]]:
-    """The lines that hold something, numbered as an editor does, without trailing commas."""
+    """The lines that hold something, numbered as an editor does, without trailing separators."""
     # Files that were joined have byte order marks inside them, and DOS tools end theirs with Ctrl-Z.
     text = decode(file.read()).replace("\ufeff", "").rstrip("\x1a")
     # Not splitlines(), which also breaks at characters that a transcription may hold.
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
-        if content := line.strip().rstrip(", \t"):
+        if content := line.strip().rstrip(",; \t"):
             yield number, content
 
 
@@ -70,6 +70,15 @@ def parse_lines(file: File, parse: Callable[[str], T]) -> tuple[list[T], list[Pr
             shown = line if len(line) <= 80 else f"{line[:77]}..."
             problems.append(Problem(file.place, number, f"{error} in {shown!r}. Mend or remove the line."))
     return values, problems
+
+
+def split_fields(line: str, maxsplit: int = -1) -> list[str]:
+    """Splits at commas, or at the semicolons or tabs of a spreadsheet.
+
+    The first separator holds for the whole line, so that `10,5;20,5` is refused rather than misread.
+    """
+    separator = re.search(r"[,;\t]", line)
+    return line.split(separator[0] if separator else ",", maxsplit)
 
 
 def unquote(field: str) -> str:

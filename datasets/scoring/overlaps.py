@@ -26,7 +26,7 @@ class Overlaps:
 def to_shapes(polygons: Sequence[NDArray]) -> NDArray[np.object_]:
     """Valid Shapely geometries for (points, 2) polygons.
 
-    A polygon that crosses itself becomes its lobes. One that encloses nothing has no area, and matches nothing.
+    A polygon that crosses itself becomes its lobes. One that encloses nothing has no area to match.
     """
     shapes = np.empty(len(polygons), object)
     shapes[:] = [shapely.Polygon(points if len(points) >= 3 else None) for points in polygons]
@@ -39,7 +39,8 @@ def to_shapes(polygons: Sequence[NDArray]) -> NDArray[np.object_]:
 def find_overlaps(words: NDArray[np.object_], detections: NDArray[np.object_]) -> Overlaps:
     """Intersects only the pairs whose bounding boxes meet, so a full page takes about linear time."""
     word, detection = shapely.STRtree(detections).query(words)
-    shared = shapely.area(shapely.intersection(words[word], detections[detection]))
+    with np.errstate(all="ignore"):  # older GEOS leaves floating-point flags set, which NumPy would warn of
+        shared = shapely.area(shapely.intersection(words[word], detections[detection]))
     order = np.lexsort((detection, word))
     order = order[shared[order] > 0]
     word, detection = word[order], detection[order]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from psenet.datasets.files import File, open_files
 from psenet.datasets.formats import choose_format
 from psenet.datasets.formats.labels import ImageLabels, without_problems
-from psenet.datasets.formats.text import LineError, leading_numbers, parse_lines, to_polygon
+from psenet.datasets.formats.text import LineError, leading_numbers, parse_lines, split_fields, to_polygon
 from psenet.datasets.scoring.counts import Counts
 from psenet.datasets.scoring.protocols import score_image
 from psenet.datasets.sources.folders import find_label_folder
@@ -96,7 +96,7 @@ def _read_result(file: File) -> list[NDArray[np.float32]]:
 
 
 def _parse_detection(line: str) -> NDArray[np.float32]:
-    fields = line.split(",")
+    fields = split_fields(line)
     if len(fields) > 8 and len(fields) % 2:  # the ICDAR server allows a confidence or a transcription
         fields.pop()
     coordinates = leading_numbers(fields)

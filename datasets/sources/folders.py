@@ -36,8 +36,9 @@ def find_label_folder(path: Path, key: str) -> Path:
     """`path` is the label folder itself, an image folder near it, or a folder above it."""
     if _holds_labels(path):
         return path
-    found = _partners(path, _holds_labels) if images_by_stem(path) else []
-    found = found or [folder for folder in _descendants(path, _SEARCH_DEPTH) if _holds_labels(folder)]
+    found = [folder for folder in _descendants(path, _SEARCH_DEPTH) if _holds_labels(folder)]
+    if not found and images_by_stem(path):
+        found = _partners(path, _holds_labels)
     if not found:
         raise DataError(f"{key}: found no label files for {path}. Give their folder. {known_formats()}")
     if len(found) > 1:
@@ -45,13 +46,17 @@ def find_label_folder(path: Path, key: str) -> Path:
     return found[0]
 
 
-def find_image_folder(labels: Path, stems: Collection[str], key: str) -> Path:
-    """The folder nearest to `labels` that has an image with one of these stems."""
+def find_image_folder(path: Path, labels: Path, stems: Collection[str], key: str) -> Path:
+    """The folder that has an image with one of these stems: `path` itself, or the nearest to `labels`."""
+    wanted = set(stems)
 
     def holds_images(folder: Path) -> bool:
-        return not _unless_unreadable(images_by_stem, folder, {}).keys().isdisjoint(stems)
+        return not wanted.isdisjoint(_unless_unreadable(images_by_stem, folder))
 
-    found = [labels] if holds_images(labels) else _partners(labels, holds_images)
+    for folder in (path, labels):
+        if holds_images(folder):
+            return folder
+    found = _partners(labels, holds_images)
     remedy = f"with --images or {key}.images"
     if not found:
         raise DataError(
@@ -104,19 +109,19 @@ def _descendants(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _children(folder: Path) -> list[Path]:
-    return _unless_unreadable(subfolders, folder, [])
+    return _unless_unreadable(subfolders, folder)
 
 
 def _holds_labels(folder: Path) -> bool:
-    return any(map(is_label_file, _unless_unreadable(file_names, folder, [])))
+    return any(map(is_label_file, _unless_unreadable(file_names, folder)))
 
 
-def _unless_unreadable(listing: Callable[[Path], T], folder: Path, nothing: T) -> T:
+def _unless_unreadable(listing: Callable[[Path], Iterable[T]], folder: Path) -> list[T]:
     """The search passes folders that are none of the user's business, such as lost+found."""
     try:
-        return listing(folder)
+        return list(listing(folder))
     except DataError:
-        return nothing
+        return []
 
 
 def _listed(folders: Iterable[Path]) -> str:

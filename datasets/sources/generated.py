@@ -3,7 +3,7 @@
 import hashlib
 import string
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import cv2
 import numpy as np
@@ -60,11 +60,11 @@ class _Word:
     height: float
     radians: float
 
-    @property
+    @cached_property
     def width(self) -> float:
         return sum(_glyph(letter, self.font).shape[1] for letter in self.text) * self.height / _GLYPH_HEIGHT
 
-    @property
+    @cached_property
     def axes(self) -> NDArray[np.float64]:
         """Unit vectors along the line of text, and down from it."""
         cos, sin = np.cos(self.radians), np.sin(self.radians)

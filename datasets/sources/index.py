@@ -1,6 +1,6 @@
 """Holds the labels of a whole data set in a few flat buffers.
 
-Every loader worker has a copy. An `Instance` costs some 300 bytes of Python objects, and a word here about 45.
+Every loader worker has a copy. Here a quadrilateral takes 41 bytes and its text, and no Python object.
 """
 
 import hashlib
@@ -60,7 +60,7 @@ class LabelIndex:
         )
 
     def digest(self) -> str:
-        """Covers what training sees. Transcriptions are left out, so that mending one does not stop a resume."""
+        """Covers what training sees. Transcriptions are left out, so mending one does not stop a resume."""
         digest = hashlib.sha256(self._word_bounds)
         digest.update(self._ignored)
         for blobs in (self._names, self._polygons):

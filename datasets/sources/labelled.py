@@ -32,13 +32,15 @@ def locate(source: Source, key: str) -> Location:
     """Works out what a `TextDataset` section leaves unsaid."""
     if source.path is None:
         raise DataError(f"{key}.path is not set. Set it to the folder of labels.")
-    labels = find_label_folder(_existing_folder(source.path, f"{key}.path"), key)
+    path = _existing_folder(source.path, f"{key}.path")
+    labels = find_label_folder(path, key)
     files = folder_files(labels)
     format = choose_format(files, source.format, str(labels), f"--format or {key}.format")
     if source.images is not None:
         return Location(labels, _existing_folder(source.images, f"{key}.images"), format)
     stems = (entry.image for entry in format.read_all(files) if isinstance(entry, ImageLabels))
-    return Location(labels, find_image_folder(labels, list(islice(stems, _STEMS_TO_SAMPLE)), key), format)
+    images = find_image_folder(path, labels, list(islice(stems, _STEMS_TO_SAMPLE)), key)
+    return Location(labels, images, format)
 
 
 def pair_with_images(

@@ -26,16 +26,14 @@ class Layout:
                 "or use type TextDataset with a path."
             )
         root = Path(source.root).expanduser() if source.root else self.default_root
-        if (
-            root / self.default_root.name
-        ).is_dir():  # the data set's own folder, one above the original's root
+        if (root / self.default_root.name).is_dir():  # given one level up, as data/ICDAR2015
             root /= self.default_root.name
         labels, images = (root / name for name in self.splits[split])
         for folder in (root, labels, images):
             if not folder.is_dir():
                 raise DataError(
-                    f"{key}: the folder {folder.absolute()} does not exist. Put {self.format.title} there, or "
-                    f"set {key}.root to the folder that holds {labels.name} and {images.name}."
+                    f"{key}: the folder {folder.absolute()} does not exist. Put {self.format.title} there, "
+                    f"or set {key}.root to the folder that holds {labels.name} and {images.name}."
                 )
         return Location(labels, images, self.format)
 
