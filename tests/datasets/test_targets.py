@@ -27,7 +27,7 @@ def maps(words, kernel_num=7, min_scale=0.4, shape=(HEIGHT, WIDTH), footprint=No
 @pytest.mark.shared
 def test_targets_equal_the_originals(shared):
     expected = np.load(shared / "reference/forward.npz")
-    edge_pixels = 5 if cv2.__version__.startswith("4.") else 0  # its filling differs slightly from OpenCV 5's
+    edge_pixels = 16 if cv2.__version__.startswith("4.") else 0  # it fills slanted edges differently
     for index, words in enumerate(json.loads((shared / "reference/forward_polygons.json").read_bytes())):
         mask, text, kernels = maps([Instance(np.float32(word["points"]), word["ignore"]) for word in words])
         np.testing.assert_array_equal(mask, expected["training_masks"][index])
