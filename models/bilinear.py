@@ -1,6 +1,10 @@
 """The arithmetic of bilinear resizing with `align_corners=False`, which is also OpenCV's `INTER_LINEAR`."""
 
+import cv2
 import numpy as np
+
+#: Interpolating one chosen pixel costs about as much as OpenCV takes to resize this many.
+_COST_OF_A_SAMPLE = 16
 
 
 def taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -22,6 +26,10 @@ def matrix(source: int, target: int) -> np.ndarray:
 def sample(maps: np.ndarray, size: tuple[int, int], ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
     """The values (C, n) that `maps` (C, h, w) would have at n pixels, were they resized to `size` (H, W)."""
     count, height, width = maps.shape
+    if count and len(ys) * _COST_OF_A_SAMPLE > size[0] * size[1]:
+        pixels = ys.astype(np.intp) * size[1] + xs
+        return np.stack([cv2.resize(one, size[::-1]).take(pixels) for one in maps])
+
     top, bottom, down = (column[ys] for column in taps(height, size[0]))
     left, right, across = (column[xs] for column in taps(width, size[1]))
     flat = maps.reshape(count, height * width)

@@ -2,8 +2,8 @@
 
 The result is that of a breadth-first search, but little is searched. The last kernel is the text itself, so
 a seed that is alone in its piece of text ends up with all of it. Only pieces with several seeds need the
-kernels in between, which are interpolated at just those pixels. All such pieces then grow together, one
-wave of pixels at a time, so the cost follows the area of the text and not the number of words.
+kernels in between, and only at their own pixels. All such pieces then grow together, one wave of pixels at
+a time, so the cost follows the area of the text and not the number of words.
 """
 
 from typing import NamedTuple

@@ -34,12 +34,12 @@ class Fit:
 
     def report(self) -> str:
         """A few short lines on what was and wasn't loaded."""
-        fresh = [*(mismatch.key for mismatch in self.mismatched), *self.missing]
+        fresh = sorted([*self.missing, *(mismatch.key for mismatch in self.mismatched)])
         lines = [f"Loaded {len(self.arrays)} of {len(self.arrays) + len(fresh)} tensors from {self.source}."]
         if fresh:
             lines.append(f"Starting fresh: {_some(_layers(fresh), 10)}.")
         if self.mismatched:
-            lines.append(f"Shapes differ: {_some(self.mismatched, 2)}.")
+            lines.append(f"Shapes differ: {_some(self.mismatched, 1)}.")
         if self.unused:
             lines.append(f"Not used: {_some(_layers(self.unused), 4)}.")
         if self.advice:

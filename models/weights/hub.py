@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
@@ -17,8 +17,8 @@ _WEIGHTS = "model.safetensors"
 def fetch(repository: str) -> Path:
     """The path of a repository's weights. A cached copy is used without asking the hub."""
     try:
-        with suppress(LocalEntryNotFoundError):
-            return Path(huggingface_hub.hf_hub_download(repository, _WEIGHTS, local_files_only=True))
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, _WEIGHTS), str):
+            return Path(cached)
         with _quiet():
             return Path(huggingface_hub.hf_hub_download(repository, _WEIGHTS))
     except Exception as error:  # the types depend on the hub client's version, and on its HTTP library
@@ -41,16 +41,15 @@ def _reason(error: BaseException) -> str:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Drop the client's warnings, and its progress bar unless somebody is watching."""
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
+    """Drop the client's log, and its progress bar unless somebody is watching."""
+    level = logging.root.manager.disable
     hide_bar = not os.isatty(2) and not huggingface_hub.utils.are_progress_bars_disabled()
-    logger.setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)  # in all loggers: importing Paddle makes the HTTP library's speak too
     if hide_bar:
         huggingface_hub.utils.disable_progress_bars()
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logging.disable(level)
         if hide_bar:
             huggingface_hub.utils.enable_progress_bars()

@@ -78,10 +78,11 @@ def test_a_seed_needs_min_area_pixels(min_area, instances):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_sampling_gives_the_values_of_a_full_resize(seed):
+@pytest.mark.parametrize("share", [0.05, 1])
+def test_sampling_gives_the_values_of_a_full_resize(seed, share):
     rng = np.random.default_rng(seed)
     maps = rng.standard_normal((2, *rng.integers(1, 9, 2)), dtype=np.float32)
-    size = tuple(rng.integers(9, 40, 2).tolist())
-    ys, xs = np.indices(size).reshape(2, -1)
-    wanted = [cv2.resize(one, size[::-1]).ravel() for one in maps]
+    size = tuple(rng.integers(20, 60, 2).tolist())
+    ys, xs = rng.integers(0, size, (int(share * np.prod(size)), 2)).T
+    wanted = [cv2.resize(one, size[::-1])[ys, xs] for one in maps]
     np.testing.assert_allclose(bilinear.sample(maps, size, ys, xs), wanted, atol=1e-5)

@@ -98,7 +98,7 @@ def test_a_deep_stem_takes_what_fits_of_the_plain_resnet_and_says_so():
     result = fit("resnet18", "deep")
     assert "backbone.layer1.0.conv2.weight" in result.arrays
     assert "backbone.bn1.weight" not in result.arrays  # it has the right shape, but belongs to other filters
-    assert "Starting fresh: backbone.conv1, backbone.layer1.0.conv1, backbone.bn1," in result.report()
+    assert "Starting fresh: backbone.bn1, backbone.bn2, backbone.bn3, backbone.conv1," in result.report()
     assert "model.backbone.stem=classic" in result.report()
 
 
@@ -169,6 +169,8 @@ def empty_hub():
 
 
 REPORT = """
+import logging
+logging.basicConfig(level=logging.INFO)  # as importing Paddle does
 from psenet.configs.schema import BackboneConfig
 from psenet.errors import InputError
 from psenet.models.weights.imagenet import fit_backbone
