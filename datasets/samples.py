@@ -32,9 +32,7 @@ def make_sample(record: Record, config: TrainData, rng: np.random.Generator) -> 
         affine = central_view((width, height), config.short_size, crop)
         image = warp(record.image, affine, crop)
 
-    words = [
-        Instance(transform(word.polygon, affine).astype(np.float32), word.ignore) for word in record.instances
-    ]
+    words = [Instance(transform(word.polygon, affine).astype(np.float32), word.ignore) for word in record.instances]
     corners = np.array([(0, 0), (width - 1, 0), (width - 1, height - 1), (0, height - 1)])
     masks = draw_targets(words, transform(corners, affine), (crop, crop), config.kernel_num, config.min_scale)
     return {"image": image, "masks": masks}

@@ -48,9 +48,7 @@ def draw_targets(
 def shrink(contour: Contour, ratios: Sequence[float]) -> list[Contour]:
     """The kernel of a (points, 2) contour at each ratio. One that would vanish stays whole."""
     area, perimeter = cv2.contourArea(contour), cv2.arcLength(contour, True)
-    distances = [
-        min(int(area * (1 - ratio**2) / (perimeter + 0.001) + 0.5), MAX_SHRINK_PIXELS) for ratio in ratios
-    ]
+    distances = [min(int(area * (1 - ratio**2) / (perimeter + 0.001) + 0.5), MAX_SHRINK_PIXELS) for ratio in ratios]
     offsetter = pyclipper.PyclipperOffset()
     offsetter.AddPath(contour.tolist(), pyclipper.JT_ROUND, pyclipper.ET_CLOSEDPOLYGON)
     kernels = {}

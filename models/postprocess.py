@@ -49,9 +49,7 @@ def _runs(instances: Instances) -> Iterator[tuple[int, np.ndarray]]:
     ends = np.stack([np.append(0, breaks + 1), np.append(breaks, len(xs) - 1)], axis=1)
     ends = ends[np.argsort(labels[ends[:, 0]], kind="stable")]
     present, starts = np.unique(labels[ends[:, 0]], return_index=True)
-    yield from zip(
-        present.tolist(), np.split(np.stack([xs[ends], ys[ends]], axis=2), starts[1:]), strict=True
-    )
+    yield from zip(present.tolist(), np.split(np.stack([xs[ends], ys[ends]], axis=2), starts[1:]), strict=True)
 
 
 def _rectangle(runs: np.ndarray) -> np.ndarray:
@@ -64,9 +62,7 @@ def _rectangle(runs: np.ndarray) -> np.ndarray:
 def _outline(runs: np.ndarray) -> np.ndarray:
     """The outer boundary as float32 (n, 2), clockwise."""
     left, top, width, height = cv2.boundingRect(runs.reshape(-1, 2))
-    mask = cv2.polylines(
-        np.zeros((height, width), np.uint8), runs - np.array([left, top], np.int32), False, 1
-    )
+    mask = cv2.polylines(np.zeros((height, width), np.uint8), runs - np.array([left, top], np.int32), False, 1)
     (contour,), _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE, offset=(left, top))
     if len(contour) < 3:  # a straight line, one pixel thick
         return _rectangle(runs)

@@ -1,8 +1,10 @@
-"""Train PSENet text detectors with PaddlePaddle. `__all__` and `psenet.errors` are the whole public API."""
+"""Train PSENet text detectors with PaddlePaddle. `__all__` is the whole public API."""
 
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
+
+from psenet import errors
 
 __version__ = "0.1.0"
 
@@ -14,13 +16,19 @@ if os.path.isfile(os.path.join(__path__[0], "launcher")):
 if TYPE_CHECKING:
     from psenet.configs.loader import load_config
     from psenet.configs.schema import Config
+    from psenet.datasets.loading.general import make_loader
+    from psenet.launcher.processes.general import launch
+    from psenet.launcher.training.run import train
 
-__all__ = ["Config", "load_config"]
+__all__ = ["Config", "errors", "launch", "load_config", "make_loader", "train"]
 
 # Imported on first use, so that `psenet --help` does not wait for NumPy or Paddle.
 _HOMES = {
     "Config": "psenet.configs.schema",
+    "launch": "psenet.launcher.processes.general",
     "load_config": "psenet.configs.loader",
+    "make_loader": "psenet.datasets.loading.general",
+    "train": "psenet.launcher.training.run",
 }
 
 

@@ -29,6 +29,10 @@ class RunError(PSENetError):
     """The run failed. The message ends with the first cause."""
 
 
+class LoaderError(RunError):
+    """A data set raised an exception, whose traceback is in the message, or a loader worker died."""
+
+
 class StorageError(RunError):
     """The disk is full or cannot be written."""
 

@@ -195,9 +195,7 @@ def _python_keys(node: ast.expr, prefix: str) -> Iterator[tuple[str, int]]:
     if isinstance(node, ast.Call):
         items = [(keyword.arg, keyword.value) for keyword in node.keywords]
     elif isinstance(node, ast.Dict):
-        items = [
-            (getattr(key, "value", None), item) for key, item in zip(node.keys, node.values, strict=True)
-        ]
+        items = [(getattr(key, "value", None), item) for key, item in zip(node.keys, node.values, strict=True)]
     elif isinstance(node, ast.List | ast.Tuple):
         items = list(enumerate(node.elts))
     for name, value in items:

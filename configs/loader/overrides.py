@@ -55,9 +55,7 @@ def replace_sources(draft: Draft, options: DataOptions) -> None:
     for split, path in given.items():
         old = data[split] if isinstance(data.get(split), dict) else {}
         data[split] = {
-            name: value
-            for name, value in old.items()
-            if name in _STAYING or f"data.{split}.{name}" in draft.overridden
+            name: value for name, value in old.items() if name in _STAYING or f"data.{split}.{name}" in draft.overridden
         } | {"type": "TextDataset", "path": path}
     for split in given or ["train"]:
         for name in ("format", "images"):

@@ -31,6 +31,16 @@ class TrainConfig:
     pretrain: str | None = None
     seed: Seed = 0
     freeze_bn: bool = False
+    #: BatchNorm statistics over the global batch. GPUs only.
+    sync_bn: bool = False
+    #: Mixed precision; True means float16. GPUs only.
+    amp: bool | Literal["float16", "bfloat16"] = False
+    #: Split each rank's share into this many passes. The global batch stays the same.
+    accumulate: PositiveInt = 1
+    #: The largest norm of the whole gradient. 0 or None does not clip.
+    clip_grad: NonNegative | None = None
+    #: The decay of a moving average of the weights, which is then what gets evaluated. 0 or None keeps none.
+    ema: BelowOne | None = None
     log_every: PositiveInt = 20
     #: In steps. 0 leaves the saves at each epoch's end and on the timer.
     save_every: Count = 0

@@ -44,6 +44,4 @@ def find_overlaps(words: NDArray[np.object_], detections: NDArray[np.object_]) -
     order = np.lexsort((detection, word))
     order = order[shared[order] > 0]
     word, detection = word[order], detection[order]
-    return Overlaps(
-        word, detection, shared[order], shapely.area(words)[word], shapely.area(detections)[detection]
-    )
+    return Overlaps(word, detection, shared[order], shapely.area(words)[word], shapely.area(detections)[detection])

@@ -30,9 +30,7 @@ def match_by_iou(overlaps: Overlaps) -> tuple[float, float]:
 PROTOCOLS: dict[str, Callable[[Overlaps], tuple[float, float]]] = {"iou": match_by_iou}
 
 
-def score_image(
-    detections: Sequence[NDArray], instances: Sequence[Instance], protocol: str = "iou"
-) -> Counts:
+def score_image(detections: Sequence[NDArray], instances: Sequence[Instance], protocol: str = "iou") -> Counts:
     """`detections` are polygons, (points, 2) as x, y in the same pixels as the instances."""
     if protocol not in PROTOCOLS:
         raise ConfigError(f"There is no scoring protocol {protocol!r}. Use {' or '.join(PROTOCOLS)}.")

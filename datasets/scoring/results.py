@@ -45,9 +45,7 @@ def score_results(
         if not by_image:
             raise DataError(f"{results} holds no results. Give a folder or a zip of res_<image>.txt files.")
         per_image = {
-            name: score_image(
-                _read_result(by_image[name]) if name in by_image else [], labels.instances, protocol
-            )
+            name: score_image(_read_result(by_image[name]) if name in by_image else [], labels.instances, protocol)
             for name, labels in truth.items()
         }
     missing = [name for name in truth if name not in by_image]

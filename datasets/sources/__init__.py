@@ -4,6 +4,7 @@ from typing import Literal
 
 from psenet.configs.schema.data import SOURCE_TYPES, DataConfig, Source
 from psenet.datasets.records import Records
+from psenet.datasets.sources.custom import open_custom
 from psenet.datasets.sources.generated import GeneratedText
 from psenet.datasets.sources.labelled import LabelledImages, locate
 from psenet.datasets.sources.layouts import LAYOUTS
@@ -35,9 +36,5 @@ def _open_whole(source: Source, key: str) -> Records:
     if source.type == "GeneratedText":
         return GeneratedText(source.split or "train", source.length)
     if ":" in source.type:
-        from psenet.datasets.sources.custom import open_custom
-
         return open_custom(source, key)
-    raise ConfigError(
-        f"{key}.type: there is no type {source.type!r}. Use {', '.join(SOURCE_TYPES)} or module:Class."
-    )
+    raise ConfigError(f"{key}.type: there is no type {source.type!r}. Use {', '.join(SOURCE_TYPES)} or module:Class.")

@@ -87,15 +87,11 @@ def _draw_scene(rng: np.random.Generator) -> tuple[NDArray[np.uint8], tuple[Inst
     return image, tuple(Instance(word.outline(margin=1), text=word.text) for word in words)
 
 
-def _draw_background(
-    rng: np.random.Generator, ground: tuple[int, int], ink: tuple[int, int]
-) -> NDArray[np.uint8]:
+def _draw_background(rng: np.random.Generator, ground: tuple[int, int], ink: tuple[int, int]) -> NDArray[np.uint8]:
     """Gradients and patches, under strokes in the colours of ink: colour alone must not give text away."""
     image = cv2.resize(rng.integers(*ground, (4, 4, 3), dtype=np.uint8), (SIDE, SIDE))
     for _ in range(rng.integers(2, 6)):
-        cv2.fillPoly(
-            image, [rng.integers(0, SIDE, (3, 2), dtype=np.int32)], rng.integers(*ground, 3).tolist()
-        )
+        cv2.fillPoly(image, [rng.integers(0, SIDE, (3, 2), dtype=np.int32)], rng.integers(*ground, 3).tolist())
     for _ in range(rng.integers(3, 8)):
         start, end = rng.integers(0, SIDE, (2, 2)).tolist()
         colour, thickness = rng.integers(*ink, 3).tolist(), int(rng.integers(1, 3))

@@ -71,9 +71,7 @@ class LabelledImages:
         entries = location.format.read_all(folder_files(location.labels))
         self._index = LabelIndex(without_problems(pair_with_images(entries, images, location.images)))
         if not self._index:
-            raise DataError(
-                f"{key}: {location.labels} holds no labels. Put {location.format.looks_like} there."
-            )
+            raise DataError(f"{key}: {location.labels} holds no labels. Put {location.format.looks_like} there.")
         self._unlabelled = len(images) - len(self._index)
 
     def __len__(self) -> int:

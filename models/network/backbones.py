@@ -65,9 +65,7 @@ class ResNet(nn.Layer):
         block, depths = _RESNETS[config.type]
         channels = (128 if self.deep_stem else 64, *STAGE_CHANNELS[config.type])
         self.layer1, self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(
-                block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1))
-            )
+            nn.Sequential(block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1)))
             for (inputs, outputs), depth, stride in zip(pairwise(channels), depths, (1, 2, 2, 2), strict=True)
         )
 

@@ -119,6 +119,5 @@ def _unreadable(path: Path, error: Exception) -> CheckpointError:
     if isinstance(error, OSError):
         return CheckpointError(f"{path}: {error.strerror or error}. Give a weights file that you can read.")
     return CheckpointError(
-        f"{path}: damaged, or not a .pdparams, .pdopt or .safetensors file ({error}). "
-        "Copy or download it again."
+        f"{path}: damaged, or not a .pdparams, .pdopt or .safetensors file ({error}). Copy or download it again."
     )

@@ -40,9 +40,7 @@ def fit_backbone(config: BackboneConfig, shapes: Mapping[str, Shape]) -> Fit:
     for key, found, _ in fit.mismatched:
         if key == f"{_PREFIX}conv1.weight":
             stem = "classic" if found[-1] == 7 else "deep"
-            return replace(
-                fit, advice=f"These weights have a {stem} stem: try -o model.backbone.stem={stem}."
-            )
+            return replace(fit, advice=f"These weights have a {stem} stem: try -o model.backbone.stem={stem}.")
     return fit
 
 

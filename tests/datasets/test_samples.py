@@ -83,9 +83,7 @@ def test_word_crops_hold_a_whole_word_that_is_not_ignored(corner):
 
 def test_word_crops_put_the_word_anywhere_in_the_crop():
     word = box(600, 300, 40, 20)
-    centres = np.array(
-        [transform(word, view).mean(axis=0) for view in views([Instance(word)], word_crops=1.0)]
-    )
+    centres = np.array([transform(word, view).mean(axis=0) for view in views([Instance(word)], word_crops=1.0)])
     assert (np.ptp(centres, axis=0) > 60).all()
 
 

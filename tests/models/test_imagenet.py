@@ -28,9 +28,7 @@ def shapes(backbone, stem):
 
 
 def fit(backbone, stem, pretrained=True):
-    return fit_backbone(
-        BackboneConfig(type=backbone, stem=stem, pretrained=pretrained), shapes(backbone, stem)
-    )
+    return fit_backbone(BackboneConfig(type=backbone, stem=stem, pretrained=pretrained), shapes(backbone, stem))
 
 
 def require(repository):
@@ -120,9 +118,7 @@ def test_timms_deep_stem_lands_on_ours(tmp_path):
         "conv1.6.weight": "backbone.conv3.weight",
         "bn1.bias": "backbone.bn3.bias",
     }
-    wanted = {
-        key: np.full(shapes("resnet50", "deep")[key], n, np.float32) for n, key in enumerate(names.values())
-    }
+    wanted = {key: np.full(shapes("resnet50", "deep")[key], n, np.float32) for n, key in enumerate(names.values())}
     path = tmp_path / "deep.safetensors"
     safetensors.numpy.save_file({theirs: wanted[ours] for theirs, ours in names.items()}, path)
     np.testing.assert_equal(fit("resnet50", "deep", str(path)).arrays, wanted)

@@ -62,9 +62,7 @@ def test_resnet50_reproduces_the_original(shared):
     assert_close(norms, original["grad_norms"], 1e-3)
 
 
-@pytest.mark.parametrize(
-    ("backbone", "stem"), [("tiny", "deep"), ("resnet18", "deep"), ("resnet18", "classic")]
-)
+@pytest.mark.parametrize(("backbone", "stem"), [("tiny", "deep"), ("resnet18", "deep"), ("resnet18", "classic")])
 def test_sides_need_not_be_multiples_of_32(backbone, stem):
     assert list(build(backbone, stem)(paddle.randn([2, 3, 44, 70])).shape) == [2, 7, 11, 18]
 
@@ -139,9 +137,7 @@ def test_frozen_batch_norm_stays_as_it_is_while_the_rest_trains():
 
 def test_frozen_batch_norm_is_an_affine_map_in_both_directions():
     rng = np.random.default_rng(0)
-    state = {
-        key: rng.uniform(0.5, 2, 3).astype(np.float32) for key in ("weight", "bias", "_mean", "_variance")
-    }
+    state = {key: rng.uniform(0.5, 2, 3).astype(np.float32) for key in ("weight", "bias", "_mean", "_variance")}
     layer = nn.BatchNorm2D(3)
     layer.set_state_dict(state)
     freeze_batch_norm(layer)

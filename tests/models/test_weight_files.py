@@ -29,9 +29,7 @@ def test_reads_the_weights_that_paddle_saves(tmp_path, protocol):
     state = paddle.nn.BatchNorm2D(3).state_dict()
     path = tmp_path / "model.pdparams"
     paddle.save(state, str(path), protocol=protocol)
-    assert read_pickle(path)["StructuredToParameterName@@"] == {
-        key: value.name for key, value in state.items()
-    }
+    assert read_pickle(path)["StructuredToParameterName@@"] == {key: value.name for key, value in state.items()}
     np.testing.assert_equal(read_weights(path), {key: value.numpy() for key, value in state.items()})
 
 
@@ -49,9 +47,7 @@ def test_reads_the_optimizer_state_that_paddle_saves(tmp_path):
 
 def test_tensors_in_nested_dicts_become_arrays(tmp_path):
     paddle.save({"model": {"weight": paddle.ones([2])}, "epoch": 3}, str(tmp_path / "nested.pdparams"))
-    np.testing.assert_equal(
-        read_pickle(tmp_path / "nested.pdparams"), {"model": {"weight": np.ones(2)}, "epoch": 3}
-    )
+    np.testing.assert_equal(read_pickle(tmp_path / "nested.pdparams"), {"model": {"weight": np.ones(2)}, "epoch": 3})
 
 
 def test_reads_safetensors(tmp_path):

@@ -65,8 +65,7 @@ def test_random_boxes_score_as_a_plain_double_loop_does():
     rng = np.random.default_rng(0)
     for _ in range(100):
         words, found = (
-            [(left, left + rng.integers(10, 30)) for left in rng.integers(0, 60, rng.integers(8))]
-            for _ in range(2)
+            [(left, left + rng.integers(10, 30)) for left in rng.integers(0, 60, rng.integers(8))] for _ in range(2)
         )
         free = list(found)
         for word in (set(range(*span)) for span in words):

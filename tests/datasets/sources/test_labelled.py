@@ -217,9 +217,7 @@ def test_chinese_names_need_no_utf8_locale(tmp_path):
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize(
-    ("folder", "counts"), [("training", (1000, 11886, 7418)), ("test", (500, 5230, 3153))]
-)
+@pytest.mark.parametrize(("folder", "counts"), [("training", (1000, 11886, 7418)), ("test", (500, 5230, 3153))])
 def test_icdar_2015_has_its_published_counts(shared, folder, counts):
     labels = shared / f"data/ICDAR2015/Challenge4/ch4_{folder}_localization_transcription_gt"
     location = locate(Source(type="TextDataset", path=str(labels)), "data")

@@ -1,0 +1,1 @@
+"""From records to batches: the order of samples, and a loader that is safe on every platform."""

@@ -1,0 +1,215 @@
+"""A `paddle.io.DataLoader` that sends workers a recipe for the data set, and never hangs on a fault."""
+
+import collections
+import functools
+import multiprocessing.connection
+import multiprocessing.util
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import cv2
+import paddle
+from paddle.base import core
+
+from psenet.datasets.loading import lifeline, lmdb_sharing, parcel, shared_memory
+from psenet.datasets.loading.parcel import Failure
+from psenet.datasets.loading.plan import PREFETCH, LoaderPlan
+from psenet.errors import LoaderError
+
+#: The indices of a batch, or its samples as threads are loading them, or a failure of the sampler.
+_Task = Sequence[Any] | Failure
+
+
+class _Batches(paddle.io.Dataset):
+    """Paddle's view of the data: an item is a whole batch. Each process builds the data set on first use."""
+
+    def __init__(self, factory: Callable[[], Any], collate: Callable[[list[Any]], Any]) -> None:
+        self._factory, self._collate = factory, collate
+        self.forget()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Batches, (self._factory, self._collate)
+
+    def forget(self) -> None:
+        self._dataset: Any = None
+        self._building = threading.Lock()
+
+    def sample(self, index: Any) -> Any:
+        try:
+            with self._building:
+                if self._dataset is None:
+                    self._dataset = self._factory()
+        except BaseException as error:
+            return Failure.of(error, "Building the data set")
+        try:
+            return self._dataset[index]
+        except BaseException as error:
+            name = self._dataset.name(index) if hasattr(self._dataset, "name") else f"record {index}"
+            return Failure.of(error, f"Loading {name}")
+
+    def __getitem__(self, task: _Task) -> list[Any]:
+        if isinstance(task, Failure):
+            return parcel.pack(task)
+        try:
+            samples = [item.result() if isinstance(item, Future) else self.sample(item) for item in task]
+            failure = next((sample for sample in samples if isinstance(sample, Failure)), None)
+            return parcel.pack(failure or self._collate(samples))
+        except BaseException as error:
+            return parcel.pack(Failure.of(error, "Joining samples into a batch"))
+
+
+class SafeLoader(paddle.io.DataLoader):
+    """Loads `batches` of indices from the data set that `factory` builds, which threads must be able to share.
+
+    `on_worker_death` is called from another thread, at once. The loop gets the same error at its next batch.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[[], Any],
+        batches: Iterable[Sequence[Any]],
+        collate: Callable[[list[Any]], Any],
+        plan: LoaderPlan,
+        on_worker_death: Callable[[LoaderError], None] | None = None,
+    ) -> None:
+        self.plan = plan
+        self._batches, self._on_worker_death = batches, on_worker_death
+        super().__init__(
+            _Batches(factory, collate),
+            batch_sampler=batches,
+            collate_fn=_only,
+            num_workers=plan.workers if plan.mode == "processes" else 0,
+            use_shared_memory=plan.shared_memory,
+            prefetch_factor=PREFETCH,
+        )
+        # It outlives an epoch, so that its threads keep their instances of the data set.
+        self._pool = ThreadPoolExecutor(plan.workers, "loader") if plan.mode == "threads" else None
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.plan.mode == "processes":
+            return self._from_processes()
+        return self._from_this_process()
+
+    __call__ = __iter__
+
+    def _start(self) -> Any:
+        self.batch_sampler = ([task] for task in self._tasks())
+        try:
+            return super().__iter__()
+        finally:
+            self.batch_sampler = self._batches
+
+    def _tasks(self) -> Iterator[_Task]:
+        ahead: collections.deque[_Task] = collections.deque()
+        try:
+            for indices in self._batches:
+                if self._pool is None:
+                    yield list(indices)
+                    continue
+                ahead.append([self._pool.submit(self.dataset.sample, index) for index in indices])
+                if (len(ahead) - 1) * len(indices) >= self.plan.workers:  # enough to keep all threads busy
+                    yield ahead.popleft()
+        except Exception as error:
+            ahead.append(Failure.of(error, "The batch sampler"))
+        yield from ahead
+
+    def _from_this_process(self) -> Iterator[Any]:
+        iterator = self._start()
+        try:
+            yield from map(parcel.unpack, iterator)
+        finally:
+            _stop_reading(iterator)
+
+    def _from_processes(self) -> Iterator[Any]:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        self.worker_init_fn = functools.partial(_prepare_worker, in_main_thread)
+        with lifeline.stop_signals_held():
+            workers = _Workers(self._start(), self._on_worker_death)
+        try:
+            yield from map(parcel.unpack, workers.iterator)
+            workers.raise_if_one_died()
+        except SystemError as error:  # Paddle's "Blocking queue is killed"
+            workers.raise_if_one_died()
+            raise LoaderError(f"Paddle could not fetch a batch from a loader worker: {error}") from error
+        finally:
+            workers.end()
+
+
+class _Workers:
+    """Watches the processes behind one of Paddle's iterators, and ends them for certain."""
+
+    def __init__(self, iterator: Any, on_death: Callable[[LoaderError], None] | None) -> None:
+        self.iterator = iterator
+        self._processes = list(iterator._workers)
+        self._on_death = on_death
+        self._ending = False
+        self._death: LoaderError | None = None
+        # Else Paddle raises from a SIGCHLD handler, in whatever line of the program happens to be running.
+        core._erase_process_pids(id(iterator))
+        # They ignore the SIGTERM that multiprocessing sends at exit before it waits for them.
+        self.end = multiprocessing.util.Finalize(None, self._end, exitpriority=100)
+        self._watcher = threading.Thread(target=self._watch, name="worker-watch", daemon=True)
+        self._watcher.start()
+
+    def raise_if_one_died(self) -> None:
+        if multiprocessing.connection.wait([process.sentinel for process in self._processes], 0):
+            self._watcher.join()
+        if self._death:
+            raise self._death from None
+
+    def _watch(self) -> None:
+        ended = multiprocessing.connection.wait([process.sentinel for process in self._processes])
+        if self._ending or self.iterator._workers_done_event.is_set():
+            return
+        number, process = next(pair for pair in enumerate(self._processes) if pair[1].sentinel in ended)
+        process.join()
+        self._death = LoaderError(
+            f"Loader worker {number} (process {process.pid}) {lifeline.describe_exit(process.exitcode)}."
+        )
+        if self._on_death:
+            self._on_death(self._death)
+        self.iterator._exit_thread_unexpectedly()
+
+    def _end(self) -> None:
+        self._ending = True
+        _stop_reading(self.iterator)
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        for queue in (*self.iterator._indices_queues, self.iterator._data_queue):
+            queue.cancel_join_thread()
+        # With no writer left, Paddle's reader thread wakes even from the middle of a message.
+        self.iterator._data_queue._writer.close()
+        self.iterator._thread.join(5)
+        shared_memory.sweep()
+
+
+def _stop_reading(iterator: Any) -> None:
+    """Paddle's own shutdown sleeps for seconds, and drains a queue that a dead worker may have left torn."""
+    iterator._shutdown = True
+    iterator._exit_thread_expectedly()
+
+
+def _prepare_worker(started_by_main_thread: bool, _number: int) -> None:
+    for number in lifeline.STOP_SIGNALS:  # the rank decides when to stop, and needs batches until then
+        signal.signal(number, signal.SIG_IGN)
+    lifeline.end_with_parent()
+    if started_by_main_thread:
+        lifeline.signal_on_parent_death("SIGKILL")
+    lifeline.dump_stacks_on_request()
+    shared_memory.claim()
+    cv2.setNumThreads(0)
+    # A forked worker would share file offsets and LMDB readers with its parent.
+    paddle.io.get_worker_info().dataset.forget()
+    lmdb_sharing.close_inherited()
+
+
+def _only(items: list[Any]) -> Any:
+    return items[0]

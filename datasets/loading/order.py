@@ -1,0 +1,52 @@
+"""Which samples make up each batch. All follows from the seed and the position, never from the rank count."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SHUFFLING, _SAMPLING = range(2)  # keep the random streams apart
+
+
+class Draw(NamedTuple):
+    """One sample of a run: a record, and its place in an epoch, which seeds its augmentation."""
+
+    record: int
+    epoch: int
+    slot: int
+
+    def generator(self, seed: int) -> np.random.Generator:
+        return np.random.default_rng((seed, _SAMPLING, self.epoch, self.slot))
+
+
+def rank_share(batch_size: int, rank: int, ranks: int) -> range:
+    """The positions in a global batch that belong to `rank`. Shares differ in size by one at most."""
+    return range(batch_size * rank // ranks, batch_size * (rank + 1) // ranks)
+
+
+@dataclass(frozen=True)
+class SampleOrder:
+    records: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """An epoch drops its last partial batch."""
+        return self.records // self.batch_size
+
+    def epoch(self, epoch: int) -> NDArray[np.int64]:
+        return np.random.default_rng((self.seed, _SHUFFLING, epoch)).permutation(self.records)
+
+    def batches(self, positions: range, rank: int = 0, ranks: int = 1) -> Iterator[list[Draw]]:
+        """A rank's share of each batch in `positions`, which count batches from the start of the run."""
+        share = rank_share(self.batch_size, rank, ranks)
+        order = None
+        for position in positions:
+            epoch, batch = divmod(position, self.steps_per_epoch)
+            if order is None or batch == 0:
+                order = self.epoch(epoch)
+            slots = (batch * self.batch_size + offset for offset in share)
+            yield [Draw(int(order[slot]), epoch, slot) for slot in slots]

@@ -1,0 +1,48 @@
+"""`best.pdparams`, with `best.json` to say how good it is and on which validation data."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from psenet.launcher.checkpoints import storage
+from psenet.launcher.checkpoints.checkpoint import FORMAT_VERSION, Arrays, Damaged, read_versioned_json
+
+WEIGHTS, RECORD = "best.pdparams", "best.json"
+
+
+@dataclass(frozen=True)
+class Best:
+    step: int
+    hmean: float
+    #: Scores compare only on the same validation data and settings.
+    val_fingerprint: str
+    checksum: str
+
+
+def read_best(folder: Path) -> Best | None:
+    """None unless the record and the weights are both there and belong together."""
+    try:
+        content = read_versioned_json(folder / RECORD)
+        best = Best(int(content["step"]), float(content["hmean"]), content["val_fingerprint"], content["checksum"])
+        return best if storage.checksum(folder / WEIGHTS) == best.checksum else None
+    except (Damaged, KeyError, TypeError, ValueError, OSError):
+        return None
+
+
+def offer(folder: Path, weights: Arrays, step: int, hmean: float, val_fingerprint: str) -> bool:
+    """Keep these weights unless better ones are kept. A tie goes to the later, which have trained longer."""
+    best = read_best(folder)
+    if best and best.val_fingerprint == val_fingerprint and (best.hmean, best.step) > (hmean, step):
+        return False
+    with storage.writing_to(folder):
+        storage.require_space(folder, sum(array.nbytes for array in weights.values()))
+        best = Best(step, hmean, val_fingerprint, storage.save_arrays(folder / WEIGHTS, weights))
+        storage.save_text(folder / RECORD, json.dumps({"format_version": FORMAT_VERSION, **asdict(best)}, indent=1))
+    return True
+
+
+def copy_best(source: Path, target: Path) -> None:
+    if read_best(source):
+        with storage.writing_to(target):
+            for name in (WEIGHTS, RECORD):
+                storage.copy(source / name, target / name)

@@ -1,0 +1,121 @@
+"""One checkpoint: three files in a folder, of which `checkpoint.json` vouches for the other two."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from psenet.errors import CheckpointError
+from psenet.launcher.checkpoints import storage
+from psenet.models.weights.files import read_weights
+
+FORMAT_VERSION = 1
+WEIGHTS, OPTIMIZER, MANIFEST = FILES = ("checkpoint.pdparams", "checkpoint.pdopt", "checkpoint.json")
+
+Arrays = dict[str, np.ndarray]
+
+
+class Damaged(Exception):
+    """A checkpoint cannot be trusted. The message names the file."""
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a rank needs to go on, on the host."""
+
+    weights: Arrays
+    #: Keyed `<parameter>/<slot>`, where a slot is such as `moment1`, `velocity` or `ema`.
+    optimizer: Arrays
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in (*self.weights.values(), *self.optimizer.values()))
+
+    def for_inference(self) -> Arrays:
+        """The moving average where there is one."""
+        return {key: self.optimizer.get(f"{key}/ema", array) for key, array in self.weights.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    #: Finished epochs, and finished batches of the next one: the original's two keys.
+    epoch: int
+    iter: int
+    #: Finished optimizer steps.
+    step: int
+    steps_per_epoch: int
+    #: The ids of the runs that this one was copied from, oldest first, and last its own.
+    lineage: list[str]
+    data_fingerprint: str
+    config: dict[str, Any]
+    checksums: dict[str, str] | None = None
+
+    def to_json(self) -> str:
+        content = json.loads(json.dumps(asdict(self), default=str))  # a user's class may take any arguments
+        whole = {"format_version": FORMAT_VERSION, **content, "checksum": _digest(content)}
+        return json.dumps(whole, indent=1) + "\n"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def run_id(self) -> str:
+        return self.manifest.lineage[-1]
+
+    def verify(self) -> None:
+        for name, expected in (self.manifest.checksums or {}).items():
+            try:
+                intact = storage.checksum(self.folder / name) == expected
+            except OSError as error:
+                raise Damaged(f"{self.folder / name} cannot be read ({error.strerror})") from error
+            if not intact:
+                raise Damaged(f"{self.folder / name} is damaged: it does not match its checksum")
+
+    def read(self) -> State:
+        return State(read_weights(self.folder / WEIGHTS), read_weights(self.folder / OPTIMIZER))
+
+
+def write_checkpoint(folder: Path, manifest: Manifest, state: State) -> Manifest:
+    """Returns the manifest with its checksums."""
+    checksums = {
+        WEIGHTS: storage.save_arrays(folder / WEIGHTS, state.weights),
+        OPTIMIZER: storage.save_arrays(folder / OPTIMIZER, state.optimizer),
+    }
+    manifest = replace(manifest, checksums=checksums)
+    storage.save_text(folder / MANIFEST, manifest.to_json())
+    return manifest
+
+
+def read_versioned_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read ({error.strerror})") from error
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise Damaged(f"{path} is damaged: it is not a JSON object")
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path}: format_version is {version}, and this psenet reads up to {FORMAT_VERSION}. "
+            "A newer release wrote it: upgrade psenet."
+        )
+    return content
+
+
+def parse_manifest(content: dict[str, Any], path: Path) -> Manifest:
+    values = {field.name: content.get(field.name) for field in fields(Manifest)}
+    if content.get("format_version") != FORMAT_VERSION or content.get("checksum") != _digest(values):
+        raise Damaged(f"{path} is damaged: it does not match its checksum")
+    return Manifest(**values)  # type: ignore[arg-type]
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,195 @@
+"""The layout of a run folder, and its generations of checkpoints."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from psenet.errors import CheckpointError
+from psenet.launcher.checkpoints import storage
+from psenet.launcher.checkpoints.checkpoint import (
+    FILES,
+    MANIFEST,
+    WEIGHTS,
+    Checkpoint,
+    Damaged,
+    Manifest,
+    State,
+    parse_manifest,
+    read_versioned_json,
+    write_checkpoint,
+)
+from psenet.launcher.checkpoints.metrics import read_rows
+from psenet.launcher.checkpoints.original import OriginalCheckpoint
+
+#: While one more is being written, there are three.
+KEPT_GENERATIONS = 2
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def generations(self) -> Path:
+        return self.path / "generations"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def initial_weights(self) -> Path:
+        """Pretrained weights on their way from the parent to rank 0. They stay until the first checkpoint."""
+        return self.generations / "initial.pdparams"
+
+    def owns(self, checkpoint_folder: Path) -> bool:
+        return checkpoint_folder == self.path or checkpoint_folder.parent == self.generations
+
+    def holds_checkpoint(self) -> bool:
+        """Intact or not."""
+        return bool(self._checkpoint_folders())
+
+    def holds_run(self) -> bool:
+        """A start that failed before its first step does not count."""
+        return (
+            self.holds_checkpoint()
+            or any(self._kept_weights())
+            or any(row.get("event") == "train" for row in read_rows(self.metrics))
+        )
+
+    def newest(self, notify: Callable[[str], None]) -> Checkpoint | OriginalCheckpoint | None:
+        """The newest intact checkpoint, or None if there never was one. Nothing is changed."""
+        candidates: list[Checkpoint | OriginalCheckpoint] = []
+        faults: list[str] = []
+        for folder in self._checkpoint_folders():
+            try:
+                content = read_versioned_json(folder / MANIFEST)
+                original = OriginalCheckpoint.parse(content, folder)
+                candidates.append(original or Checkpoint(folder, parse_manifest(content, folder / MANIFEST)))
+            except Damaged as fault:
+                if folder != self.path or (folder / MANIFEST).exists() or not self.steps():
+                    faults.append(str(fault))  # else the first publishing was cut short, which harms nothing
+        for candidate in sorted(candidates, key=self._age, reverse=True):
+            try:
+                candidate.verify()
+            except Damaged as fault:
+                faults.append(str(fault))
+                continue
+            if faults:
+                notify("".join(f"{fault}.\n" for fault in faults) + f"Using {candidate.folder} instead.")
+            return candidate
+        if faults:
+            raise CheckpointError(
+                "".join(f"{fault}.\n" for fault in faults) + f"{self.path}: no intact checkpoint is left. "
+                "Nothing was deleted. Restore the files from a copy, or start again with --overwrite."
+            )
+        return None
+
+    def save(self, manifest: Manifest, state: State, previous: Path | None) -> Checkpoint:
+        """Add a generation and publish it. Of the others only `previous`, which is known to be good, stays."""
+        target = self.generations / f"step-{manifest.step:09d}"
+        with storage.writing_to(self.path):
+            storage.require_space(self.path, state.size)
+            with self._building(target) as partial:
+                manifest = write_checkpoint(partial, manifest, state)
+            checkpoint = Checkpoint(target, manifest)
+            self._publish(checkpoint)
+            self.initial_weights.unlink(missing_ok=True)
+            for generation in self.steps():
+                if generation not in (target, previous):
+                    self._discard(generation)
+        return checkpoint
+
+    def restore(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Make one of this folder's checkpoints both a generation and the published one. Returns the former."""
+        target = self.generations / f"step-{checkpoint.manifest.step:09d}"
+        if checkpoint.folder != target and not self._is_intact_copy(target, checkpoint):
+            with storage.writing_to(self.path), self._building(target) as partial:
+                for name in FILES:
+                    storage.link_or_copy(checkpoint.folder / name, partial / name)
+        generation = Checkpoint(target, checkpoint.manifest)
+        self._publish(generation)
+        return generation
+
+    def keep_original(self, checkpoint: OriginalCheckpoint) -> None:
+        """Copy the original's own files to a generation that is never pruned."""
+        target = self.generations / "original"
+        if checkpoint.folder != target:
+            with storage.writing_to(self.path), self._building(target) as partial:
+                for name in FILES:
+                    storage.copy(checkpoint.folder / name, partial / name)
+
+    def clear(self) -> None:
+        """Remove what a run has written, and nothing else."""
+        with storage.writing_to(self.path):
+            for path in (*(self.path / name for name in reversed(FILES)), *self._kept_weights()):
+                path.unlink(missing_ok=True)
+            for path in (self.metrics, self.initial_weights, *self.logs.glob("rank*.log")):
+                path.unlink(missing_ok=True)
+            for generation in self._checkpoint_folders():
+                self._discard(generation)
+
+    def _publish(self, checkpoint: Checkpoint) -> None:
+        manifest = checkpoint.manifest
+        with storage.writing_to(self.path):
+            recent = manifest.epoch > manifest.config["train_cfg"]["epoch"] - 100
+            if manifest.iter == 0 and manifest.epoch and manifest.epoch % 10 == 0 and recent:
+                storage.link_or_copy(checkpoint.folder / WEIGHTS, self.path / f"checkpoint_{manifest.epoch}ep.pdparams")
+            for name in FILES:  # the JSON comes last
+                storage.link_or_copy(checkpoint.folder / name, self.path / name)
+            storage.sync_folder(self.path)
+
+    def _kept_weights(self) -> Iterator[Path]:
+        for pattern in ("best.pdparams", "best.json", "checkpoint_*ep.pdparams"):
+            yield from self.path.glob(pattern)
+
+    def steps(self) -> list[Path]:
+        return sorted(path for path in self.generations.glob("step-*") if path.name[5:].isdecimal())
+
+    def _checkpoint_folders(self) -> list[Path]:
+        top = [self.path] if any((self.path / name).exists() for name in FILES) else []
+        return [*top, *self.steps(), *self.generations.glob("original")]
+
+    def _age(self, checkpoint: Checkpoint | OriginalCheckpoint) -> tuple[int, ...]:
+        on_top = checkpoint.folder == self.path
+        if isinstance(checkpoint, Checkpoint):
+            return 1, checkpoint.manifest.step, on_top  # so that damage to the published files is noticed
+        return 0, checkpoint.epoch, checkpoint.iter, not on_top  # whose files may be half replaced by ours
+
+    @staticmethod
+    def _is_intact_copy(folder: Path, checkpoint: Checkpoint) -> bool:
+        try:
+            if not all((folder / name).samefile(checkpoint.folder / name) for name in FILES):
+                Checkpoint(folder, checkpoint.manifest).verify()
+            return (folder / MANIFEST).read_bytes() == (checkpoint.folder / MANIFEST).read_bytes()
+        except (OSError, Damaged):
+            return False
+
+    @contextlib.contextmanager
+    def _building(self, target: Path) -> Iterator[Path]:
+        """A folder that takes the place of `target` once it is whole."""
+        partial = self.generations / f"new{storage.PARTIAL}"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            storage.sync_folder(partial)
+            if target.exists():
+                self._discard(target)
+            storage.rename(partial, target)
+            storage.sync_folder(self.generations)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _discard(self, generation: Path) -> None:
+        """Rename first, so that a kill cannot leave half a generation to be reported as damage."""
+        doomed = self.generations / f"old{storage.PARTIAL}"
+        shutil.rmtree(doomed, ignore_errors=True)
+        storage.rename(generation, doomed)
+        shutil.rmtree(doomed, ignore_errors=True)

@@ -1,0 +1,62 @@
+"""A rank's end of the line to whoever watches it."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from psenet.datasets.loading.lifeline import STOP_SIGNALS, dump_stacks_on_request
+from psenet.launcher.processes.messages import Failure, Phase
+
+
+class Link:
+    def __init__(self, rank: int, send: Callable[[Any], None]) -> None:
+        self.rank = rank
+        self.phase = Phase("starting", starting=True)
+        #: Set once the rank has been asked to save and stop. A plain flag is safe in a signal handler.
+        self.stop_requested = False
+        self._send = send
+        self._sending = threading.Lock()
+
+    def send(self, message: Any) -> None:
+        with self._sending:
+            self._send(message)
+
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self.send(phase)
+
+    def fail(self, error: BaseException) -> None:
+        """Report a failure, from any thread. The watcher then ends the process."""
+        self.send(Failure.of(self.rank, self.phase, error))
+
+    def request_stop(self, *_: object) -> None:
+        self.stop_requested = True
+
+    def stop_on_signals(self) -> None:
+        """Call this after importing Paddle. A repeated signal changes nothing, so it cannot cut a save short."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, self.request_stop)
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def rank_log(logs: Path, rank: int) -> Path:
+    return logs / f"rank{rank}.log"
+
+
+def write_output_to(path: Path) -> None:
+    """Send all that this process and its children print, from C++ too, to the end of a file."""
+    with contextlib.suppress(OSError), path.open("ab") as file:  # a full disk is reported by whoever saves
+        for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
+            stream.flush()
+            os.dup2(file.fileno(), descriptor)
+        # New objects, since those of a Windows console cannot write to a file.
+        sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+    faulthandler.enable(file=2)
+    dump_stacks_on_request()

@@ -1,0 +1,58 @@
+"""Compares a config with the one that a checkpoint was trained with."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from psenet.configs.loader import load_config, to_plain
+from psenet.configs.schema import Config
+from psenet.errors import CheckpointError
+from psenet.launcher.checkpoints.checkpoint import MANIFEST, Checkpoint
+
+#: These decide which tensors there are.
+_ARCHITECTURE = (
+    "model.backbone.type",
+    "model.backbone.stem",
+    "model.detection_head.in_channels",
+    "model.detection_head.hidden_dim",
+    "model.detection_head.num_classes",
+)
+#: These have no bearing on the weights from here on.
+_INCIDENTAL = (
+    "model.backbone.pretrained",
+    "model.neck",
+    "data.num_workers",
+    "data.val",
+    "data.test",
+    "train_cfg.pretrain",
+    "train_cfg.log_every",
+    "train_cfg.save_every",
+    "train_cfg.eval_every",
+    "test_cfg",
+)
+
+
+def allowed_changes(checkpoint: Checkpoint, config: Config, data_fingerprint: str) -> list[str]:
+    """What differs, in words. A changed model is an error."""
+    saved, current = dict(_flat(load_config(checkpoint.manifest.config))), dict(_flat(config))
+    keys = [key for key in saved | current if saved.get(key) != current.get(key)]
+    if refused := [key for key in keys if key in _ARCHITECTURE]:
+        details = "; ".join(f"{key} was saved as {saved[key]!r} and is now {current[key]!r}" for key in refused)
+        raise CheckpointError(
+            f"{checkpoint.folder / MANIFEST}: the model has changed: {details}. Put the saved values back, or "
+            "start a new run from these weights with train_cfg.pretrain and another --checkpoint."
+        )
+    changes = [
+        f"{key} from {saved.get(key)!r} to {current.get(key)!r}" for key in keys if not key.startswith(_INCIDENTAL)
+    ]
+    if data_fingerprint != checkpoint.manifest.data_fingerprint:
+        changes.append("the training data")
+    return changes
+
+
+def _flat(config: Config) -> Iterator[tuple[str, Any]]:
+    def walk(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in values.items():
+            yield from (walk(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)])
+
+    return walk(json.loads(json.dumps(to_plain(config), default=str)), "")

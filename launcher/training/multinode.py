@@ -1,0 +1,145 @@
+"""A run under `python -m paddle.distributed.launch`, where this process is already a rank.
+
+Rank 0 does the parent's work on the folder. Then the ranks compare what they see, before the first step.
+"""
+
+import contextlib
+import hashlib
+import json
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import psutil
+
+from psenet import errors
+from psenet.configs.loader import to_plain
+from psenet.errors import CheckpointError, InputError, PSENetError
+from psenet.launcher.checkpoints import storage
+from psenet.launcher.checkpoints.checkpoint import Checkpoint
+from psenet.launcher.checkpoints.lock import locked
+from psenet.launcher.processes.external import SelfWatch
+from psenet.launcher.processes.link import Link, rank_log, write_output_to
+from psenet.launcher.processes.messages import Failure, Phase
+from psenet.launcher.processes.placement import Placement, count_gpus, place, use_device
+from psenet.launcher.training.display import Display
+from psenet.launcher.training.events import Outcome
+from psenet.launcher.training.job import MEMORY_ADVICE, Job, Request
+from psenet.launcher.training.preflight import Notify, inspect_data, plan_for
+from psenet.launcher.training.start import check_resume_option, find_start, idle_outcome, open_job
+
+T = TypeVar("T")
+
+
+def run_as_rank(request: Request, device: str, nprocs: int | None, display: Display) -> Outcome:
+    placement = place(device, nprocs, count_gpus())
+    use_device(placement)
+    with (
+        SelfWatch(display.show, request.stall_timeout, MEMORY_ADVICE) as watch,
+        contextlib.ExitStack() as held,
+    ):
+        link = watch.link
+        link.stop_on_signals()
+        try:
+            from psenet.launcher.processes.group import Group
+            from psenet.launcher.training.loop import train_rank
+
+            group = Group(link, placement)
+            notify = display.say if link.rank == 0 else lambda text: None
+            job = _agree_on_job(request, placement, link, group, held, notify)
+            outcome = job if isinstance(job, Outcome) else None
+            if isinstance(job, Job):
+                with storage.writing_to(request.folder.logs):
+                    request.folder.logs.mkdir(parents=True, exist_ok=True)
+                watch.log = rank_log(request.folder.logs, link.rank)
+                write_output_to(watch.log)
+                outcome = train_rank(job, link, group)
+            group.leave()
+        except Exception as error:
+            raise watch.explain(Failure.of(link.rank, link.phase, error)) from None
+    assert outcome
+    return outcome
+
+
+def _agree_on_job(
+    request: Request, placement: Placement, link: Link, group: Any, held: contextlib.ExitStack, notify: Notify
+) -> Job | Outcome:
+    link.enter(Phase("checking the data and the run folder", starting=True))
+    data = _on_all(group, lambda: inspect_data(request.config, notify))
+    loading = _on_all(group, lambda: plan_for(request.config, placement, notify))
+    _require_same(group, "data", {split: digest[:12] for split, digest in data.fingerprints.items()})
+    _require_same(group, "configs", _training_digest(request))
+
+    def lead() -> Job:
+        check_resume_option(request)
+        held.enter_context(locked(request.folder.path))
+        asked = _resuming_if_restarted(request)
+        job = open_job(asked, data, loading, find_start(asked, notify), notify)
+        if not idle_outcome(job):
+            storage.save_text(request.folder.logs / "launcher.id", _launcher_id())
+        return job
+
+    job = _on_all(group, lambda: lead() if group.rank == 0 else None)
+    idle = idle_outcome(job) if job else None
+    if shared := group.gather(idle and [idle.step, idle.reason])[0]:
+        return Outcome(*shared)
+
+    def follow() -> Job:
+        newest = request.folder.newest(notify)
+        checkpoint = newest if isinstance(newest, Checkpoint) else None
+        return Job(request=request, data=data, loading=loading, lineage=[], checkpoint=checkpoint)
+
+    job = _on_all(group, lambda: job or follow())
+    manifest = job.checkpoint.manifest if job.checkpoint else None
+    seen = f"step {manifest.step} ({_digest(manifest.checksums)})" if manifest else "none"
+    _require_same(group, "checkpoints", seen)
+    return job
+
+
+def _on_all(group: Any, action: Callable[[], T]) -> T:
+    """Run `action` here, and fail on every rank if it fails on any, so that none is left waiting."""
+    failure = None
+    try:
+        result = action()
+    except PSENetError as error:
+        failure = [type(error).__name__, f"On {socket.gethostname()} (rank {group.rank}): {error}"]
+    for kind, message in filter(None, group.gather(failure)):
+        group.leave()
+        raise getattr(errors, kind)(message)
+    return result
+
+
+def _require_same(group: Any, what: str, view: object) -> None:
+    views = group.gather([socket.gethostname(), view])
+    if any(other != views[0][1] for _, other in views):
+        group.leave()
+        seen = "".join(f"\n  rank {rank} on {host}: {other}" for rank, (host, other) in enumerate(views))
+        raise (CheckpointError if what == "checkpoints" else InputError)(
+            f"The nodes see different {what}:{seen}\nPut the config, the data and the save folder on a "
+            "file system that all nodes share, or give each node the same copy."
+        )
+
+
+def _training_digest(request: Request) -> str:
+    """Of what must be equal everywhere. Paths may differ between nodes; the data's fingerprint covers those."""
+    config, train = request.config, request.config.data.train
+    sizes = [config.data.batch_size, train.img_size, train.short_size, train.min_scale, request.stop_after]
+    return _digest([to_plain(config.model), to_plain(config.train_cfg), to_plain(config.test_cfg), sizes])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _launcher_id() -> str:
+    launcher = psutil.Process(psutil.Process().ppid())
+    return f"{socket.gethostname()} {launcher.pid} {launcher.create_time():.0f}"
+
+
+def _resuming_if_restarted(request: Request) -> Request:
+    """Paddle's launcher restarts ranks with the same arguments. That must continue the run, not overwrite it."""
+    with contextlib.suppress(OSError):
+        if (request.folder.logs / "launcher.id").read_text(encoding="utf-8") == _launcher_id():
+            return replace(request, resume=True, overwrite=False)
+    return request

@@ -1,0 +1,78 @@
+"""What rank 0 writes to the run folder and reports. On other ranks all of this does nothing."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from psenet.configs.loader import to_plain
+from psenet.launcher.checkpoints.checkpoint import Manifest, State
+from psenet.launcher.checkpoints.metrics import MetricsLog
+from psenet.launcher.checkpoints.saver import Saver
+from psenet.launcher.processes.link import Link
+from psenet.launcher.processes.messages import Phase
+from psenet.launcher.training.events import Evaluated, StepDone
+from psenet.launcher.training.job import Job
+from psenet.launcher.training.schedule import Position
+
+#: The most training time that a crash can cost.
+SAVE_SECONDS = 600
+
+
+class Recorder:
+    def __init__(self, job: Job, link: Link, ranks: int) -> None:
+        self._job, self._link = job, link
+        self._saver = Saver(job.request.folder, job.checkpoint.folder if job.checkpoint else None)
+        self._saved_at = time.monotonic()
+        self._metrics = MetricsLog(job.request.folder.metrics, job.start.step) if link.rank == 0 else None
+        if self._metrics and job.checkpoint:
+            self._metrics.append({"event": "resume", "step": job.start.step, "ranks": ranks, "time": time.time()})
+
+    @property
+    def save_seconds(self) -> float:
+        return self._saver.seconds
+
+    def step(self, position: Position, values: dict[str, Any]) -> None:
+        if self._metrics:
+            self._saver.check()
+            row = _row("train", position, values)
+            self._metrics.append(row)
+            self._link.send(StepDone(position, row))
+
+    def evaluation(self, position: Position, values: dict[str, Any]) -> None:
+        if self._metrics:
+            row = _row("eval", position, values)
+            self._metrics.append(row)
+            self._link.send(Evaluated(row))
+
+    def save_is_due(self, position: Position) -> bool:
+        every = self._job.config.train_cfg.save_every
+        counted = position.iter == 0 or (every > 0 and position.step % every == 0)
+        return counted or time.monotonic() - self._saved_at > SAVE_SECONDS
+
+    def save(self, position: Position, state: Callable[[], State]) -> None:
+        if not self._metrics:
+            return
+        self._link.enter(Phase(f"saving step {position.step}"))
+        manifest = Manifest(
+            epoch=position.epoch,
+            iter=position.iter,
+            step=position.step,
+            steps_per_epoch=position.steps_per_epoch,
+            lineage=self._job.lineage,
+            data_fingerprint=self._job.data.fingerprints["train"],
+            config=to_plain(self._job.config),
+        )
+        self._saver.wait()  # else two copies of the state would be in memory
+        self._metrics.sync()
+        self._saver.save(manifest, state())
+        self._saved_at = time.monotonic()
+
+    def finish_saving(self) -> None:
+        self._link.enter(Phase("finishing a save"))
+        self._saver.wait()
+
+
+def _row(event: str, position: Position, values: dict[str, Any]) -> dict[str, Any]:
+    """`epoch` is the one that the step belongs to, counted from 1 as in the log."""
+    epoch = position.epoch + (position.iter > 0)
+    return {"event": event, "step": position.step, "epoch": epoch, **values, "time": time.time()}
