@@ -1,6 +1,7 @@
 """The settings that must be in place before Paddle is imported, and an import that makes no noise."""
 
 import contextlib
+import ctypes
 import importlib.util
 import io
 import os
@@ -18,6 +19,7 @@ from psenet.datasets.loading.lifeline import STOP_SIGNALS
 from psenet.errors import InputError
 
 _QUIET = "ignore:No ccache found,ignore:resource_tracker"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def paddle_settings() -> dict[str, str]:
@@ -41,6 +43,14 @@ def _is_amd_with_avx2() -> bool:
     except OSError:
         description = platform.processor()
     return "AuthenticAMD" in description and cv2.checkHardwareSupport(11)  # cv::CPU_AVX2
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Else Paddle maps, faults in and unmaps every tensor anew on a CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def requested_threads() -> int | None:

@@ -8,12 +8,14 @@ import contextlib
 import io
 import json
 import os
+import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
+import psutil
 
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.messages import PeerLost, Phase
@@ -32,9 +34,10 @@ class Group:
             if self._over_gloo:
                 os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"  # a GPU build would choose NCCL
             link.enter(Phase("joining the other ranks", waiting_for_peers=True, starting=True))
-            with contextlib.redirect_stdout(io.StringIO()):  # it prints a banner of flags
+            with contextlib.redirect_stderr(io.StringIO()):  # it prints a banner of flags
                 dist.init_parallel_env()
             self._store = paddle.base.core.create_or_get_global_tcp_store()
+            _send_without_delay()
             link.enter(Phase("starting", starting=True))
 
     def replicate(self, model: paddle.nn.Layer) -> paddle.nn.Layer:
@@ -118,3 +121,11 @@ class Group:
                 self._link.enter(self._link.phase)
             arrivals = self._store.add("psenet/arrivals", 0)
         self.waited += time.perf_counter() - start
+
+
+def _send_without_delay() -> None:
+    """The store sends a request in pieces with Nagle's algorithm on, which makes each call take 40 ms."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr and connection.fd >= 0:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as duplicate:
+                duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

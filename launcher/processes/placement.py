@@ -7,7 +7,7 @@ from typing import Literal
 
 from psenet.datasets.loading.machine import usable_cores
 from psenet.errors import ConfigError
-from psenet.launcher.processes.environment import import_paddle, requested_threads
+from psenet.launcher.processes.environment import import_paddle, keep_freed_memory, requested_threads
 
 DEVICES = ("auto", "cpu", "gpu")
 _ONE_RANK_ONLY = {
@@ -90,3 +90,5 @@ def use_device(placement: Placement) -> None:
     paddle.set_device(placement.device)  # "gpu" is the one that the launcher chose for this rank
     paddle.base.core.set_num_threads(placement.threads)
     cv2.setNumThreads(0)  # loading has workers of its own
+    if placement.device == "cpu":
+        keep_freed_memory()
