@@ -1,8 +1,11 @@
-from pathlib import Path
-
 import pytest
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+from psenet.launcher.processes.environment import import_paddle
+from tests.runs import ROOT, TINY, Command
+
+SHARED = ROOT.parent / "shared"
+
+import_paddle()  # as the product does, with its settings for MKL
 
 
 def pytest_runtest_setup(item):
@@ -13,3 +16,25 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def shared():
     return SHARED
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Starts Python commands in the test's folder, and kills whatever they leave running."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Command(*arguments, cwd=tmp_path, **options))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.kill()
+
+
+@pytest.fixture
+def dist_train(python):
+    """Starts the tiny config, saving to `run` unless told otherwise."""
+    return lambda *arguments, **options: python(
+        ROOT / "dist_train.py", TINY, "--checkpoint", "run", *arguments, **options
+    )

@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -47,10 +47,10 @@ def with_memory_advice(failure: Failure, kills: int, advice: str) -> PSENetError
     return failure.error
 
 
-def suspended(families: Sequence[Sequence[psutil.Process]]) -> dict[int, str]:
+def suspended(families: Mapping[int, Sequence[psutil.Process]]) -> dict[int, str]:
     """For each rank that has a process suspended, which one that is."""
     found = {}
-    for rank, family in enumerate(families):
+    for rank, family in families.items():
         for process in family:
             with contextlib.suppress(psutil.Error):
                 if process.status() == psutil.STATUS_STOPPED:

@@ -74,7 +74,7 @@ class SelfWatch:
     def _stall(self, phase: Phase) -> RunError:
         rank, this = self.link.rank, psutil.Process()
         family = [this, *this.children(recursive=True)]
-        frozen = {rank: who for who in diagnosis.suspended([family]).values()}
+        frozen = diagnosis.suspended({rank: family})
         message = (
             f"Rank {rank} has made no progress for {self._timeout:g} s. If it is only slow, raise --stall-timeout."
         )

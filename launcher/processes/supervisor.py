@@ -152,7 +152,7 @@ class _Attempt:
         )
 
     def _stuck(self, symptom: str) -> RunError:
-        families = [self.crew.family(rank) for rank in range(len(self.crew.ranks))]
+        families = {rank: self.crew.family(rank) for rank in range(len(self.crew.ranks))}
         frozen = {rank: who for rank, who in diagnosis.suspended(families).items() if rank in self._phases}
         for rank, log in self._logs.items():
             diagnosis.dump_stacks(families[rank], log, partial(self._tell, rank, DUMP_STACKS))

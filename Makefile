@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+READY := $(VENV)/.installed
+# Paddle runs several ranks only on Linux.
+RANKS := $(if $(filter Linux,$(shell uname -s)),2,1)
+
+.PHONY: quickstart test lint
+
+quickstart: $(READY)
+	$(BIN)/python dist_train.py configs/quickstart.py --nprocs $(RANKS) --device cpu --resume
+	@echo
+	@echo "What to try next, after '. $(BIN)/activate':"
+	@echo "  psenet evaluate checkpoints/quickstart     score the model again"
+	@echo "  psenet train quickstart --overwrite        press Ctrl-C on the way, then go on with --resume"
+	@echo "  psenet train --help                        and README.md, to train on your own labels"
+
+test: lint
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): pyproject.toml setup.py constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[cpu,dev]"
+	touch $@
