@@ -203,7 +203,7 @@ def _python_keys(node: ast.expr, prefix: str) -> Iterator[tuple[str, int]]:
         yield from _python_keys(value, f"{prefix}.{name}")
 
 
-def _yaml_keys(node: yaml.Node, prefix: str) -> Iterator[tuple[str, int]]:
+def _yaml_keys(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, int]]:
     items = []
     if isinstance(node, yaml.MappingNode):
         items = [(key.value, key, value) for key, value in node.value]

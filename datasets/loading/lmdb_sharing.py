@@ -50,7 +50,7 @@ def open_shared(path: str | os.PathLike[str], *args: Any, **options: Any) -> Sha
     with _lock:
         environment = _environments.get(key)
         if environment is None:
-            environment = _environments[key] = _Environment(os.fsdecode(path), *args, **options)
+            environment = _environments[key] = _Environment(os.fsencode(path), *args, **options)
     return SharedEnvironment(environment)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import cv2
 import paddle
-from paddle.base import core
 
 from psenet.datasets.loading import lifeline, lmdb_sharing, parcel, shared_memory
 from psenet.datasets.loading.parcel import Failure
@@ -99,7 +98,7 @@ class SafeLoader(paddle.io.DataLoader):
     __call__ = __iter__
 
     def _start(self) -> Any:
-        self.batch_sampler = ([task] for task in self._tasks())
+        self.batch_sampler: Iterable[Any] = ([task] for task in self._tasks())
         try:
             return super().__iter__()
         finally:
@@ -151,7 +150,7 @@ class _Workers:
         self._ending = False
         self._death: LoaderError | None = None
         # Else Paddle raises from a SIGCHLD handler, in whatever line of the program happens to be running.
-        core._erase_process_pids(id(iterator))
+        paddle.base.core._erase_process_pids(id(iterator))
         # They ignore the SIGTERM that multiprocessing sends at exit before it waits for them.
         self.end = multiprocessing.util.Finalize(None, self._end, exitpriority=100)
         self._watcher = threading.Thread(target=self._watch, name="worker-watch", daemon=True)

@@ -21,13 +21,10 @@ class LoaderPlan:
     shared_memory: bool = False
 
     def __str__(self) -> str:
-        one = self.workers == 1
-        how = {
-            "processes": f"{self.workers} worker {'process' if one else 'processes'}",
-            "threads": f"{self.workers} {'thread' if one else 'threads'}",
-            "serial": "no workers",
-        }[self.mode]
-        return f"Loading with {how} for each rank ({self.reason})."
+        if self.mode == "serial":
+            return f"Loading without workers ({self.reason})."
+        one, many = ("thread", "threads") if self.mode == "threads" else ("worker process", "worker processes")
+        return f"Loading with {self.workers} {one if self.workers == 1 else many} for each rank ({self.reason})."
 
 
 @dataclass(frozen=True)

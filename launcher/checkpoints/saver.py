@@ -1,6 +1,7 @@
 """Writes checkpoints in the background, so that training stands still only for a copy to the host."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,17 +13,19 @@ from psenet.launcher.checkpoints.folder import RunFolder
 
 
 class Saver:
-    def __init__(self, folder: RunFolder, resumed_from: Path | None) -> None:
+    def __init__(self, folder: RunFolder, resumed_from: Path | None, on_busy: Callable[[bool], None]) -> None:
         #: How long the last save took, or a guess.
         self.seconds = 2.0
-        self._folder, self._previous = folder, resumed_from
+        self._folder, self._previous, self._on_busy = folder, resumed_from, on_busy
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
 
     def save(self, manifest: Manifest, state: State) -> None:
         """`state` must be a copy that training no longer changes."""
         self.wait()
+        self._thread.submit(self._on_busy, True).result()  # after the last save's False
         self._pending = self._thread.submit(self._write, manifest, state)
+        self._thread.submit(self._on_busy, False)
 
     def check(self) -> None:
         """Raise the error of a save that has failed meanwhile."""

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import psenet
 from psenet.errors import PSENetError
-from psenet.launcher.commands import evaluate, score, train
+from psenet.launcher.commands import doctor, evaluate, score, train
 
-COMMANDS = {"train": train, "evaluate": evaluate, "score": score}
+COMMANDS = {"train": train, "evaluate": evaluate, "score": score, "doctor": doctor}
 
 
 def build_parser() -> argparse.ArgumentParser:

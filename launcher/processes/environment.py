@@ -94,7 +94,13 @@ def import_paddle() -> None:
         contextlib.redirect_stderr(io.StringIO()),
     ):
         warnings.simplefilter("ignore")
-        importlib.import_module("paddle")
+        try:
+            importlib.import_module("paddle")
+        except (ImportError, OSError) as error:
+            raise InputError(
+                f"PaddlePaddle is installed, but cannot be imported: {error}. Install what it names, or "
+                "uninstall both paddlepaddle and paddlepaddle-gpu and install one of them again."
+            ) from error
 
 
 @contextlib.contextmanager

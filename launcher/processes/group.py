@@ -5,7 +5,6 @@ TCP store, which has no deadline, and enter gloo only when all are there.
 """
 
 import contextlib
-import io
 import json
 import os
 import socket
@@ -34,8 +33,8 @@ class Group:
             if self._over_gloo:
                 os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"  # a GPU build would choose NCCL
             link.enter(Phase("joining the other ranks", waiting_for_peers=True, starting=True))
-            with contextlib.redirect_stderr(io.StringIO()):  # it prints a banner of flags
-                dist.init_parallel_env()
+            dist.parallel._print_modified_flags = lambda flags: None  # a banner from each rank, at each call
+            dist.init_parallel_env()
             self._store = paddle.base.core.create_or_get_global_tcp_store()
             _send_without_delay()
             link.enter(Phase("starting", starting=True))

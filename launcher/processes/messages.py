@@ -27,6 +27,13 @@ class Phase:
 
 
 @dataclass(frozen=True)
+class Finishing:
+    """Whether a rank has work under way, such as a save, that deserves a few seconds after a failure."""
+
+    busy: bool
+
+
+@dataclass(frozen=True)
 class Result:
     value: Any
 

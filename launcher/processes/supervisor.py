@@ -16,7 +16,7 @@ from psenet.errors import PSENetError, RunError
 from psenet.launcher.processes import diagnosis
 from psenet.launcher.processes.crew import Crew
 from psenet.launcher.processes.link import rank_log
-from psenet.launcher.processes.messages import Failure, Phase, Result
+from psenet.launcher.processes.messages import Failure, Finishing, Phase, Result
 from psenet.launcher.processes.placement import Placement
 from psenet.launcher.processes.rank import DUMP_STACKS, EXIT, STOP
 from psenet.launcher.processes.signals import StopSignals
@@ -24,6 +24,8 @@ from psenet.launcher.processes.signals import StopSignals
 _TICK_SECONDS = 0.05
 #: How long an echo waits for the failure that caused it.
 _ECHO_SECONDS = 2.0
+#: How long a save may go on after a failure.
+_FINISHING_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class _Attempt:
         self._phases = {rank: Phase("starting", starting=True) for rank in ranks}
         self._results: dict[int, Any] = {}
         self._failures: list[Failure] = []
+        self._finishing: dict[int, bool] = {}
         self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._idle = 0.0
         self._kills = diagnosis.out_of_memory_kills()
@@ -93,6 +96,7 @@ class _Attempt:
                 self._tell_all(STOP)
                 self._supervisor.on_event(StopRequested(signal))
             if error := self._first_cause() or self._stall():
+                self._let_finish()
                 raise error
         self._let_exit()
         return [self._results[rank] for rank in sorted(self._results)]
@@ -114,6 +118,8 @@ class _Attempt:
             case Phase() as phase:
                 if rank in self._phases:
                     self._phases[rank] = phase
+            case Finishing(busy):
+                self._finishing[rank] = busy
             case Result(value):
                 self._results[rank] = value
                 self._phases.pop(rank, None)
@@ -161,6 +167,13 @@ class _Attempt:
             with contextlib.suppress(OSError), (logs / "supervisor.log").open("ab") as file:
                 faulthandler.dump_traceback(file)
         return RunError(f"{symptom}\n{diagnosis.name_the_stuck(self._phases, frozen)}")
+
+    def _let_finish(self) -> None:
+        deadline = time.monotonic() + _FINISHING_SECONDS
+        while time.monotonic() < deadline and any(
+            busy and self.crew.ranks[rank].exitcode is None for rank, busy in self._finishing.items()
+        ):
+            self._receive()
 
     def _let_exit(self) -> None:
         if self._supervisor.exit_seconds:

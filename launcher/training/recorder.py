@@ -9,7 +9,7 @@ from psenet.launcher.checkpoints.checkpoint import Manifest, State
 from psenet.launcher.checkpoints.metrics import MetricsLog
 from psenet.launcher.checkpoints.saver import Saver
 from psenet.launcher.processes.link import Link
-from psenet.launcher.processes.messages import Phase
+from psenet.launcher.processes.messages import Finishing, Phase
 from psenet.launcher.training.events import Evaluated, StepDone
 from psenet.launcher.training.job import Job
 from psenet.launcher.training.schedule import Position
@@ -21,7 +21,8 @@ SAVE_SECONDS = 600
 class Recorder:
     def __init__(self, job: Job, link: Link, ranks: int) -> None:
         self._job, self._link = job, link
-        self._saver = Saver(job.request.folder, job.checkpoint.folder if job.checkpoint else None)
+        resumed_from = job.checkpoint.folder if job.checkpoint else None
+        self._saver = Saver(job.request.folder, resumed_from, lambda busy: link.send(Finishing(busy)))
         self._saved_at = time.monotonic()
         self._metrics = MetricsLog(job.request.folder.metrics, job.start.step) if link.rank == 0 else None
         if self._metrics and job.checkpoint:

@@ -70,7 +70,7 @@ class Trainer:
         meters = self._backward(batch, scale)
         shared = paddle.concat([meters, paddle.full([1], float(stop))])
         shared = self._group.sum(shared, gradients_of=() if self._overlap else self._parameters)
-        gradients = [parameter.grad for parameter in self._parameters]
+        gradients = [parameter.grad.detach() for parameter in self._parameters]
         squares = paddle.concat([paddle._C_ops.squared_l2_norm(g).reshape([1]) for g in gradients])
         *totals, stops, square = paddle.concat([shared, squares.sum(keepdim=True)]).tolist()  # the only read-back
 

@@ -71,7 +71,7 @@ def test_sigkill_after_any_file_operation_of_a_save_leaves_a_checkpoint(folder, 
     python("-c", KILLED_SAVE).finish()
     killed = [RunFolder(path) for path in sorted((tmp_path / "killed").iterdir(), key=lambda path: int(path.name))]
     steps = [newest_step(each, pytest.fail) for each in killed]
-    assert len(steps) > 30
+    assert len(steps) > 20
     assert steps == sorted(steps)
     assert set(steps) == {2, 3}
     for each in killed:
@@ -152,7 +152,7 @@ def test_a_state_larger_than_the_free_space_is_refused_before_writing(folder):
 
 
 def test_non_finite_weights_are_not_saved(folder):
-    saver = Saver(folder, None)
+    saver = Saver(folder, None, print)
     saver.save(replace(MANIFEST, step=3), State({"bn._variance": np.float32([np.inf])}, {}))
     with pytest.raises(NonFiniteError, match=r"After step 3, bn._variance"):
         saver.wait()

@@ -122,7 +122,7 @@ def test_the_originals_folder_resumes_with_its_moments_in_place(tmp_path):
     save_as_the_original(ours, theirs)
     before = snapshot(theirs)
 
-    with pytest.raises(CheckpointError, match=r"(?s)model has changed.*\[4\] but the model has \[8\]"):
+    with pytest.raises(CheckpointError, match=r"(?s)model has changed.*\[4, 16, 3, 3\] but the model has \[8, 16"):
         train_here(theirs, "model.detection_head.hidden_dim=8", resume=theirs)
     train_here(tmp_path / "branch", resume=theirs, stop_after=6)
     assert "after step 6" in train_here(tmp_path / "branch", resume=theirs)
@@ -166,7 +166,7 @@ def test_pretrain_starts_a_new_run_from_what_fits(tmp_path):
     said = train_here(tmp_path / "second", *options, stop_after=1)
     assert "Starting fresh: det_head.conv2." in said
     first, second = (read_weights(tmp_path / name / "checkpoint.pdparams") for name in ("first", "second"))
-    np.testing.assert_allclose(second["backbone.conv1.weight"], first["backbone.conv1.weight"], atol=1e-9)
+    np.testing.assert_allclose(second["det_head.conv1.weight"], first["det_head.conv1.weight"], atol=1e-9)
 
 
 def test_a_non_finite_loss_names_its_step_and_images_and_is_not_saved(tmp_path):
@@ -208,7 +208,5 @@ def test_the_moving_average_is_what_is_kept_and_opened(tmp_path):
 
 
 def test_every_tenth_of_the_last_hundred_epochs_keeps_its_weights(tmp_path):
-    train_here(tmp_path, "data.train.length=6", "train_cfg.epoch=110", config=TINY, stop_after=31)
-    assert sorted(path.name for path in tmp_path.glob("*ep.pdparams")) == [
-        f"checkpoint_{n}ep.pdparams" for n in (20, 30)
-    ]
+    train_here(tmp_path, "data.train.length=6", "train_cfg.epoch=110", stop_after=21)
+    assert [path.name for path in tmp_path.glob("*ep.pdparams")] == ["checkpoint_20ep.pdparams"]

@@ -1,0 +1,98 @@
+"""Two machines under Paddle's own launcher: network namespaces, joined by a virtual cable."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import uuid
+
+import psutil
+import pytest
+
+from psenet.errors import CheckpointError
+from psenet.launcher.checkpoints.lock import locked
+from tests.runs import ROOT, TINY, column, linux_only, manifest, rows, train_here, wait_for, weights
+
+pytestmark = linux_only
+ADDRESSES = ("192.0.2.1", "192.0.2.2")
+
+
+def ip(command):
+    return subprocess.run(["ip", *command.split()], capture_output=True).returncode == 0
+
+
+@pytest.fixture
+def node(python):
+    """Starts Paddle's launcher on node 0 or 1. The namespaces reach nothing but each other."""
+    names = [f"psenet-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
+    try:
+        if not (shutil.which("ip") and all(ip(f"netns add {name}") for name in names)):
+            pytest.skip("needs root and iproute2, for network namespaces")
+        assert ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            for command in (f"address add {address}/24 dev cable", "link set cable up", "link set lo up"):
+                assert ip(f"-n {name} {command}")
+
+        def start(number, *arguments, port):
+            launcher = f"--master {ADDRESSES[0]}:{port} --nnodes 2 --rank {number} --nproc_per_node 1"
+            return python(
+                *f"-m paddle.distributed.launch {launcher} --host {ADDRESSES[number]} --log_dir log{number}".split(),
+                ROOT / "dist_train.py",
+                TINY,
+                *arguments,
+                prefix=("ip", "netns", "exec", names[number]),
+                env={"GLOO_SOCKET_IFNAME": "cable"},
+            )
+
+        yield start
+    finally:
+        for name in names if shutil.which("ip") else ():
+            ip(f"netns delete {name}")
+
+
+def ended(command):
+    wait_for(lambda: not command.alive())
+    return command.output
+
+
+def test_two_nodes_survive_the_loss_of_one_and_match_one_machine(tmp_path, node, dist_train):
+    run, epochs = tmp_path / "run", ("-o", "train_cfg.epoch=50")
+    options = ("--checkpoint", "run", "--resume", "--stall-timeout", "10", *epochs)
+
+    nodes = [node(number, *options, "-o", "data.num_workers=1", port=7000) for number in (0, 1)]
+    wait_for(lambda: len(rows(run)) > 9)
+    (rank,) = psutil.Process(nodes[0].process.pid).children()
+    assert not [child for child in rank.children() if "--multiprocessing-fork" in child.cmdline()]  # no second spawn
+    with pytest.raises(CheckpointError, match="is in use by process"), locked(run):
+        pass
+    nodes[1].kill()
+    assert re.search("one of them is stuck, or its machine is lost|lost contact", ended(nodes[0]))
+
+    nodes = [node(number, *options, port=7001) for number in (0, 1)]
+    before = len(rows(run))
+    wait_for(lambda: len(rows(run)) > before + 2)
+    os.kill(nodes[1].process.pid, signal.SIGTERM)  # only this node is pre-empted
+    assert "Stopped by" in ended(nodes[0])
+    assert manifest(run)["step"] == len(rows(run)) < 200
+
+    for command in [node(number, *options, port=7002) for number in (0, 1)]:
+        command.finish()
+    dist_train("--nprocs", "2", "--checkpoint", "whole", *epochs).finish()
+    assert weights(run) == weights(tmp_path / "whole")
+    assert column(run, "step") == list(range(1, 201))
+
+
+@pytest.mark.parametrize(
+    ("difference", "message"),
+    [
+        (("--checkpoint", "empty"), r"different checkpoints:\n.*step 2 .*\n.*none"),
+        (("-o", "data.train.limit=23"), "different data"),
+    ],
+)
+def test_nodes_that_see_different_things_say_so_before_the_first_step(tmp_path, node, difference, message):
+    train_here(tmp_path / "run", stop_after=2)
+    options = ("--checkpoint", "run", "--resume")
+    for command in (node(0, *options, port=7000), node(1, *options, *difference, port=7000)):
+        assert re.search(message, ended(command))
+    assert len(rows(tmp_path / "run")) == 2
