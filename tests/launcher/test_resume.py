@@ -12,7 +12,7 @@ from psenet.launcher.checkpoints.best import offer, read_best
 from psenet.launcher.inference.saved_model import open_model
 from psenet.models.network import PSENet
 from psenet.models.weights.files import read_weights
-from tests.runs import ROOT, TINY, column, manifest, rows, snapshot, train_here, weights
+from tests.runs import ROOT, column, manifest, rows, snapshot, train_here, weights
 
 VAL = "data.val={type: GeneratedText, length: 2}"
 
