@@ -75,12 +75,12 @@ def test_a_run_that_meets_every_kind_of_kill_ends_with_the_unbroken_weights(tmp_
     assert column(run, "step") == list(range(1, 241))
 
 
-@pytest.mark.parametrize(("name", "send"), [("SIGINT", os.killpg), ("SIGUSR1", os.kill)])
+@pytest.mark.parametrize(("name", "send"), [("SIGINT", "killpg"), ("SIGUSR1", "kill")])
 def test_a_signal_saves_and_exits_with_75_and_the_folder_is_locked_until_then(tmp_path, dist_train, name, send):
     command = dist_train(*LONG, *WORKER)
     wait_for_step(command, tmp_path / "run", 2)
     assert f"run is in use by process {command.process.pid} " in dist_train("--resume").finish(2)
-    send(command.process.pid, signal.Signals[name])
+    getattr(os, send)(command.process.pid, signal.Signals[name])
     assert "Traceback" not in command.finish(75)
     assert manifest(tmp_path / "run")["step"] == len(rows(tmp_path / "run"))
 
