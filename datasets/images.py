@@ -2,15 +2,17 @@
 
 import io
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from psenet.datasets.limits import MAX_PIXELS
 from psenet.errors import DataError
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
+IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
 
 #: For each EXIF orientation: whether to mirror first, and how many quarter turns to make anticlockwise.
 _ORIENTATIONS = {
@@ -24,13 +26,41 @@ _ORIENTATIONS = {
 }
 
 
-def read_image(path: str | Path, *, upright: bool = False) -> NDArray[np.uint8]:
-    """Reads a file as `decode_image` does."""
+class Header(NamedTuple):
+    """The size of the stored pixels, and the EXIF orientation, which is 1 for a picture that is stored upright."""
+
+    width: int
+    height: int
+    orientation: int
+
+    def size(self, upright: bool) -> tuple[int, int]:
+        return (self.height, self.width) if upright and self.orientation > 4 else (self.width, self.height)
+
+
+def read_header(image: Path | bytes, name: str) -> Header:
+    """Decodes no pixel, and refuses an image that has too many."""
     try:
-        data = Path(path).read_bytes()  # cv2.imread cannot open non-ASCII paths on Windows
+        with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+            if opened.width * opened.height <= MAX_PIXELS:
+                return Header(*opened.size, _orientation(opened))
+            found = f"{opened.width}x{opened.height} pixels"
+    except Image.DecompressionBombError:
+        found = "too many pixels"
+    except Exception as error:  # Pillow's readers raise what they like on a damaged header
+        raise _undecodable(name) from error
+    raise DataError(f"{name}: the image has {found}, and the limit is {MAX_PIXELS:,}. Scale it down, or cut it up.")
+
+
+def read_encoded(path: str | Path) -> bytes:
+    try:
+        return Path(path).read_bytes()  # cv2.imread cannot open non-ASCII paths on Windows
     except OSError as error:
         raise DataError(f"{path}: cannot read the image ({error.strerror}). Check the file.") from error
-    return decode_image(data, str(path), upright=upright)
+
+
+def read_image(path: str | Path, *, upright: bool = False) -> NDArray[np.uint8]:
+    """Reads a file as `decode_image` does."""
+    return decode_image(read_encoded(path), str(path), upright=upright)
 
 
 def decode_image(data: bytes, name: str, *, upright: bool = False) -> NDArray[np.uint8]:
@@ -39,17 +69,29 @@ def decode_image(data: bytes, name: str, *, upright: bool = False) -> NDArray[np
     The pixels come as they are stored, which is how the academic sets are labelled. `upright` applies the
     EXIF orientation, as a viewer does.
     """
+    header = read_header(data, name)
     try:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    except cv2.error:  # no bytes, or more pixels than OpenCV allows
+    except cv2.error:
         pixels = None
     if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
-        raise DataError(
-            f"{name}: cannot decode these {len(data):,} bytes as an 8-bit or 16-bit image. "
-            "Replace it with a complete JPEG, PNG, BMP, TIFF or WebP file."
-        )
+        raise _undecodable(name)
     image = _to_rgb(pixels)
-    return _turn_upright(image, data) if upright else image
+    if not upright or header.orientation == 1:
+        return image
+    mirror, turns = _ORIENTATIONS[header.orientation]
+    return np.ascontiguousarray(np.rot90(image[:, ::-1] if mirror else image, turns))
+
+
+def encode_png(image: NDArray[np.uint8]) -> bytes:
+    return cv2.imencode(".png", cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
+def _undecodable(name: str) -> DataError:
+    return DataError(
+        f"{name}: cannot decode it as an 8-bit or 16-bit image. "
+        "Replace it with a complete JPEG, PNG, BMP, TIFF or WebP file."
+    )
 
 
 def _to_rgb(pixels: NDArray) -> NDArray[np.uint8]:
@@ -64,10 +106,12 @@ def _to_rgb(pixels: NDArray) -> NDArray[np.uint8]:
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels)
 
 
-def _turn_upright(image: NDArray[np.uint8], data: bytes) -> NDArray[np.uint8]:
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # its decoder always turns it
+        return 1
     try:
-        orientation = Image.open(io.BytesIO(data)).getexif().get(ExifTags.Base.Orientation, 1)
-    except (OSError, SyntaxError):  # Pillow's errors for a damaged header, which viewers pass over too
-        return image
-    mirror, turns = _ORIENTATIONS.get(orientation, (False, 0))
-    return np.ascontiguousarray(np.rot90(image[:, ::-1] if mirror else image, turns))
+        # The base class's method, since PNG's own decodes the whole picture.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:  # damaged EXIF, which viewers pass over too
+        return 1
+    return int(orientation) if orientation in _ORIENTATIONS else 1

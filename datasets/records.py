@@ -1,19 +1,26 @@
 """What every source of labelled images hands out."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from psenet.datasets.images import decode_image, read_image
+from psenet.datasets.problems import Problem
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Instance:
     """One labelled word. `polygon` is (points, 2) as x, y in the image's pixels."""
 
     polygon: NDArray[np.float32]
     ignore: bool = False
     text: str = ""
+    #: In its label file, if that has a line for each word.
+    line: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,18 +32,63 @@ class Record:
     instances: tuple[Instance, ...]
 
 
-class Records(Protocol):
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A record as its source holds it, before the image is decoded."""
+
+    name: str
+    image: Path | bytes | NDArray[np.uint8]
+    instances: tuple[Instance, ...]
+    #: Whether the labels are for the picture as its EXIF orientation turns it.
+    upright: bool = False
+    #: Where the labels were read.
+    file: str | None = None
+    line: int | None = None
+
+    def load(self) -> Record:
+        if isinstance(self.image, Path):
+            pixels = read_image(self.image, upright=self.upright)
+        elif isinstance(self.image, bytes):
+            pixels = decode_image(self.image, self.name, upright=self.upright)
+        else:
+            pixels = self.image
+        return Record(self.name, pixels, self.instances)
+
+
+class Records(ABC):
     """A sequence of records in a fixed order. Any number of threads may read it at once."""
 
+    #: The name of the labels' format, or of the source's type.
+    format: str
+    #: What was found wrong on opening.
+    problems: Sequence[Problem] = ()
+    #: Whether an entry is only looked up, rather than drawn or made by a user's code.
+    stored = False
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Record: ...
+    @abstractmethod
+    def entry(self, index: int) -> Entry: ...
 
+    @abstractmethod
     def name(self, index: int) -> str:
-        """The record's name, without decoding its image."""
+        """The record's name, without making its entry."""
 
+    @abstractmethod
     def describe(self) -> str:
         """One line for the user: how many images, in what format, from where."""
 
+    @abstractmethod
     def fingerprint(self) -> str:
         """A digest of the names and labels in order. It stays the same when the data moves elsewhere."""
+
+    def weights(self) -> tuple[tuple[int, float], ...]:
+        """Consecutive runs of records: how long each is, and how often its images appear in an epoch."""
+        return ((len(self), 1.0),)
+
+    def __getitem__(self, index: int) -> Record:
+        return self.entry(index).load()
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self[index] for index in range(len(self)))

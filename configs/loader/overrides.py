@@ -11,10 +11,13 @@ import yaml
 from psenet.configs.loader.draft import Draft, plain_copy
 from psenet.configs.loader.files import parse_yaml
 from psenet.configs.schema import Source, TrainData
+from psenet.configs.schema.data import HOLDOUT
 from psenet.errors import ConfigError
 
 #: The keys of a data section that stay when its source is replaced.
-_STAYING = {field.name for field in fields(TrainData)} - {field.name for field in fields(Source)} | {"limit"}
+_STAYING = {field.name for field in fields(TrainData)} - {"sources", *(field.name for field in fields(Source))} | {
+    "limit"
+}
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,16 @@ def replace_sources(draft: Draft, options: DataOptions) -> None:
     given = {split: path for split in ("train", "val", "test") if (path := getattr(options, split))}
     if "val" in given and data.get("val") is None and (size := draft.get("data.test.short_size")):
         data["val"] = {"short_size": size}
+    if "val" in given and draft.get("data.train.holdout"):
+        data["train"]["holdout"] = 0.0
     if "train" in given:
         # Other data's evaluation splits would say nothing about this model.
         for split in {"val", "test"} - given.keys():
-            if not draft.overridden & {f"data.{split}{key}" for key in ("", ".type", ".path", ".root")}:
+            held_out = (
+                split == "val" and draft.get("data.train.holdout") and draft.get("data.val.type") in (None, HOLDOUT)
+            )
+            asked_for = draft.overridden & {f"data.{split}{key}" for key in ("", ".type", ".path", ".root", ".sources")}
+            if not held_out and not asked_for:
                 data[split] = None
     for split, path in given.items():
         old = data[split] if isinstance(data.get(split), dict) else {}

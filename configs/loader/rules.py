@@ -2,33 +2,70 @@
 
 import difflib
 import pickle
+from typing import Any
 
 from psenet.configs.loader.draft import Draft
-from psenet.configs.schema import STAGE_CHANNELS, Config, Source
-from psenet.configs.schema.data import LOCATING_KEYS, SOURCE_TYPES
+from psenet.configs.schema import STAGE_CHANNELS, Config, Section, Source
+from psenet.configs.schema.data import HOLDOUT, LOCATING_KEYS, MIX, SOURCE_TYPES
 
 
 def fill_in(draft: Draft) -> None:
     """Give the keys whose default is another key's value. Wrong types are left for validation to report."""
     if draft.values.get("test_cfg") is None:
         draft.values["test_cfg"] = {}
+    _fill_in_holdout(draft)
     maps, size = draft.get("model.detection_head.num_classes"), draft.get("data.train.short_size")
     defaults = [("data.train", "kernel_num", maps), ("test_cfg", "kernel_num", maps)]
     defaults += [("data.val", "short_size", size), ("data.test", "short_size", size)]
-    for split in ("train", "val", "test"):
-        if "split" in SOURCE_TYPES.get(str(draft.get(f"data.{split}.type")), ()):
-            defaults.append((f"data.{split}", "split", split))
     for key, name, value in defaults:
-        section = draft.get(key)
-        if isinstance(section, dict) and section.get(name) is None and value is not None:
-            section[name] = value
+        _set_default(draft.get(key), name, value)
+    for split in ("train", "val", "test"):
+        if isinstance(section := draft.get(f"data.{split}"), dict):
+            for source in (section, *_fill_in_mix(section, f"data.{split}", draft)):
+                if "split" in SOURCE_TYPES.get(str(source.get("type")), ()):
+                    _set_default(source, "split", split)
+
+
+def _set_default(section: object, name: str, value: object) -> None:
+    if isinstance(section, dict) and section.get(name) is None and value is not None:
+        section[name] = value
+
+
+def _fill_in_holdout(draft: Draft) -> None:
+    """A held-out share is `data.val`, so that nothing else needs to know of it."""
+    if draft.get("data.train.holdout"):
+        _set_default(draft.get("data"), "val", {})
+        if not draft.get("data.val.sources"):
+            _set_default(draft.get("data.val"), "type", HOLDOUT)
+        if draft.get("data.val.type") == HOLDOUT:
+            _set_default(draft.get("data.val"), "on_error", draft.get("data.train.on_error"))
+    elif draft.get("data.val.type") == HOLDOUT:
+        draft.values["data"]["val"] = None
+
+
+def _fill_in_mix(section: dict[str, Any], key: str, draft: Draft) -> list[dict[str, Any]]:
+    """`sources` replaces the source that a section has from its base. Returns them."""
+    parts = section.get("sources")
+    if parts is None or ":" in str(section.get("type")):
+        return []
+    for name in ("type", *LOCATING_KEYS):
+        if name != "sources" and f"{key}.{name}" not in draft.overridden:
+            section.pop(name, None)
+    section.setdefault("type", MIX)
+    return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list | tuple) else []
 
 
 def check_agreement(config: Config, draft: Draft) -> None:
     _check_model(config, draft)
     for split in ("train", "val", "test"):
         if section := getattr(config.data, split):
-            _check_source(section, f"data.{split}", draft)
+            _check_section(section, f"data.{split}", draft)
+    if config.data.train.holdout and config.data.val and config.data.val.type != HOLDOUT:
+        raise draft.error(
+            "data.train.holdout",
+            f"data.train.holdout is {config.data.train.holdout}, but data.val has a source of its own. "
+            "Set data.val=None, or data.train.holdout=0.",
+        )
     if config.train_cfg.momentum and config.train_cfg.optimizer != "SGD":
         raise draft.error(
             "train_cfg.momentum",
@@ -64,6 +101,22 @@ def _check_model(config: Config, draft: Draft) -> None:
             )
 
 
+def _check_section(section: Section, key: str, draft: Draft) -> None:
+    if section.type == HOLDOUT and key == "data.val":
+        _check_unused(section, (), key, draft)
+    elif section.type == MIX:
+        _check_unused(section, ("sources",), key, draft)
+        if not section.sources:
+            raise draft.error(f"{key}.sources", f"{key}.sources is empty. List a dict with a type for each source.")
+        for position, part in enumerate(section.sources):
+            place = f"{key}.sources.{position}"
+            _check_source(part, place, draft)
+            if part.weight != 1 and key != "data.train":
+                raise draft.error(place, f"{place}.weight is {part.weight}, but only training has weights. Remove it.")
+    else:
+        _check_source(section, key, draft)
+
+
 def _check_source(source: Source, key: str, draft: Draft) -> None:
     if ":" in source.type:
         for name, value in source.arguments:
@@ -83,13 +136,16 @@ def _check_source(source: Source, key: str, draft: Draft) -> None:
             f"{key}.type is {source.type!r}.{f' Did you mean {close[0]}?' if close else ''} "
             f"Set it to one of {', '.join(SOURCE_TYPES)}, or to module:Class for a class of your own.",
         )
-    for name in LOCATING_KEYS:
-        value = getattr(source, name)
-        if value is not None and name not in ("split", *SOURCE_TYPES[source.type]):
-            raise draft.error(
-                f"{key}.{name}",
-                f"{key}.{name} is {value!r}, which {source.type} does not use. "
-                f"Set it to None. This type takes {', '.join(SOURCE_TYPES[source.type])}.",
-            )
+    _check_unused(source, SOURCE_TYPES[source.type], key, draft)
     if source.type == "TextDataset" and source.path is None:
         raise draft.error(key, f"{key}.path is missing. Set it to a folder or a label file, or use --data.")
+
+
+def _check_unused(source: Source, used: tuple[str, ...], key: str, draft: Draft) -> None:
+    for name in LOCATING_KEYS:
+        value = getattr(source, name, None)
+        if value is not None and name not in ("split", *used):
+            takes = f" This type takes {', '.join(used)}." if used else ""
+            raise draft.error(
+                f"{key}.{name}", f"{key}.{name} is {value!r}, which {source.type} does not use. Set it to None.{takes}"
+            )

@@ -1,18 +1,25 @@
 """The `data` section."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from psenet.configs.schema.ranges import Count, Fraction, MapCount, Pixels, PositiveInt
+from psenet.configs.schema.ranges import BelowOne, Count, Fraction, MapCount, Pixels, PositiveInt, Range
+
+Weight = Annotated[float, Range("above 0 and up to 1000", lambda value: 0 < value <= 1000)]
 
 #: The built-in values of a source's `type`, with the keys that locate its data. Any other is `module:Class`.
 SOURCE_TYPES: dict[str, tuple[str, ...]] = {
     "PSENET_IC15": ("root", "split"),
+    "PSENET_TT": ("root", "split"),
+    "PSENET_CTW": ("root", "split"),
+    "PSENET_Synth": ("root", "split"),
     "TextDataset": ("path", "format", "images"),
     "GeneratedText": ("split", "length"),
 }
+#: The types that the loader gives a section with `sources`, and the `data.val` that `data.train.holdout` makes.
+MIX, HOLDOUT = "Mix", "Holdout"
 #: In a `module:Class` section these mean nothing to us, and go to the class.
-LOCATING_KEYS = ("split", "root", "path", "format", "images", "length")
+LOCATING_KEYS = ("split", "root", "path", "format", "images", "length", "sources")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +37,8 @@ class Source:
     images: str | None = None
     #: `GeneratedText`: how many images the split has.
     length: PositiveInt | None = None
+    #: Whether to turn images as their EXIF orientation says. The default belongs to the format.
+    exif: Literal["apply", "ignore"] | None = None
     #: Use the first so many records only.
     limit: PositiveInt | None = None
     #: The keyword arguments of a `module:Class`: the keys of its section that are not ours.
@@ -37,9 +46,21 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Part(Source):
+    """One of a section's several `sources`."""
+
+    #: How many times its images appear in an epoch. A fraction is a fresh subset each epoch.
+    weight: Weight = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Section(Source):
     """What the training and evaluation sections share."""
 
+    #: Several sources, in place of the section's own.
+    sources: tuple[Part, ...] | None = None
+    #: What a broken label or an unreadable image does.
+    on_error: Literal["raise", "skip"] = "raise"
     short_size: Pixels = 736
     #: Accepted for the original's configs. Both values decode alike.
     read_type: Literal["cv2", "pil"] = "cv2"
@@ -64,6 +85,8 @@ class TrainData(Section):
     flip: bool = False
     #: The share of crops placed around one word that is not ignored. The rest are placed as in the original.
     word_crops: Fraction = 0.0
+    #: The share of the images that becomes `data.val`, chosen by the seed.
+    holdout: BelowOne = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

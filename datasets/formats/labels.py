@@ -1,37 +1,44 @@
 """What a label format is, and what its reader yields."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from psenet.datasets.files import File
+import numpy as np
+from numpy.typing import NDArray
+
+from psenet.datasets.files import File, native_name
+from psenet.datasets.images import IMAGE_SUFFIXES
+from psenet.datasets.limits import MAX_COORDINATE, MAX_INSTANCES, MAX_POINTS
+from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
 from psenet.errors import DataError
 
-T = TypeVar("T")
+#: The transcription of text that is neither trained on nor scored.
+IGNORED_TEXT = "###"
 
 
-@dataclass(frozen=True)
-class Problem:
-    """Something wrong in a file. `line` counts from 1, and `message` gives the value and the remedy."""
+class LabelError(ValueError):
+    """Part of a file cannot be parsed. The message says what was expected and what was found."""
 
-    file: str
-    line: int | None
-    message: str
-
-    def __str__(self) -> str:
-        place = self.file if self.line is None else f"{self.file}:{self.line}"
-        return f"{place}: {self.message}"
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
 
 
 @dataclass(frozen=True)
 class ImageLabels:
-    """The words of one image, and where they were read. `image` is the image's name without its suffix."""
+    """The words of one image, and where they were read. `image` has forward slashes, and may lack its suffix."""
 
     image: str
     instances: tuple[Instance, ...]
     file: str
     line: int | None = None
+    #: Some of its words could not be read.
+    broken: bool = False
+
+
+Reading = Iterator[ImageLabels | Problem]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,22 +48,83 @@ class Format:
     title: str
     #: The files and lines that it expects, for messages.
     looks_like: str
-    #: Whether a file of this name would hold labels.
-    owns: Callable[[str], bool]
-    #: Whether some files that it owns are in this format, rather than another with the same names.
-    recognises: Callable[[Sequence[File]], bool]
-    #: The images of one file, be it one or many. It goes on past a problem, so that all can be listed.
-    read: Callable[[File], Iterator[ImageLabels | Problem]]
+    suffixes: tuple[str, ...]
+    #: Whether each image has a file of its own. Otherwise one file labels the whole set.
+    per_image: bool = True
+    #: Whether its tools show the picture as the EXIF orientation turns it.
+    upright: bool = False
+    #: Whether a file with one of these suffixes looks like this format.
+    recognises: Callable[[File], bool]
+    #: The images of one file. It goes on past a problem where it can, so that all can be listed.
+    read: Callable[[File], Reading]
 
-    def read_all(self, files: Iterable[File]) -> Iterator[ImageLabels | Problem]:
+    def owns(self, file: File) -> bool:
+        return file.name.lower().endswith(self.suffixes)
+
+    def read_all(self, files: Iterable[File]) -> Reading:
         for file in files:
-            if self.owns(file.name):
+            try:
                 yield from self.read(file)
+            except LabelError as error:
+                yield Problem(file.place, error.line, f"{error}. Mend the file.")
+            except DataError as error:
+                yield Problem(file.place, None, str(error).removeprefix(f"{file.place}: "))
 
 
-def without_problems(entries: Iterable[T | Problem]) -> Iterator[T]:
-    """Passes entries on, and raises `DataError` at the first problem."""
-    for entry in entries:
-        if isinstance(entry, Problem):
-            raise DataError(str(entry))
-        yield entry
+def gather(image: str, words: Iterable[Instance | Problem], file: File, line: int | None = None) -> Reading:
+    """The problems among the words of one image, and then its labels."""
+    instances, broken = [], False
+    for count, word in enumerate(words, start=1):
+        if count > MAX_INSTANCES:
+            yield Problem(file.place, line, f"{image} has over {MAX_INSTANCES:,} words, the limit. Cut the image up.")
+            return
+        if isinstance(word, Instance):
+            instances.append(word)
+        else:
+            broken |= word.fatal
+            yield word
+    yield ImageLabels(image, tuple(instances), file.place, line, broken)
+
+
+def to_polygon(coordinates: Sequence[float]) -> NDArray[np.float32]:
+    """x1, y1, x2, y2, ... as (points, 2)."""
+    if not coordinates or len(coordinates) % 2:
+        raise LabelError(f"expected x and y for each point, found {len(coordinates)} coordinates")
+    if len(coordinates) > 2 * MAX_POINTS:
+        raise LabelError(f"expected at most {MAX_POINTS:,} points, found {len(coordinates) // 2:,}")
+    for value in coordinates:
+        if not -MAX_COORDINATE <= value <= MAX_COORDINATE:  # which NaN fails too
+            raise LabelError(f"expected coordinates within {MAX_COORDINATE:,} pixels, found {shown(value)}")
+    return np.array(coordinates, np.float32).reshape(-1, 2)
+
+
+def box(left: float, top: float, right: float, bottom: float) -> NDArray[np.float32]:
+    corners = to_polygon([left, top, right, top, right, bottom, left, bottom])
+    if right < left or bottom < top:
+        raise LabelError(f"expected a box as left, top, right, bottom, found {left:g}, {top:g}, {right:g}, {bottom:g}")
+    return corners
+
+
+def image_path(value: object) -> str:
+    """An image's path as a label file gives it."""
+    if not isinstance(value, str) or not value.strip() or any(c < " " or "\ud800" <= c <= "\udfff" for c in value):
+        raise LabelError(f"expected the path of an image, found {shown(value)}")
+    return native_name(value.strip().replace("\\", "/"))
+
+
+def image_stem(path: str) -> str:
+    name = path.rpartition("/")[2]
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix.lower() in IMAGE_SUFFIXES else name
+
+
+def named_image(file: File) -> str:
+    """The image that a label file is named after: `gt_a.txt` and `poly_gt_a.mat` give `a`."""
+    stem = os.path.splitext(file.name)[0]
+    return next((stem[len(prefix) :] for prefix in ("gt_", "poly_gt_") if stem.lower().startswith(prefix)), stem)
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

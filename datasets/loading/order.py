@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_SHUFFLING, _SAMPLING = range(2)  # keep the random streams apart
+_SHUFFLING, _SAMPLING, _WEIGHTING, _REPLACING = range(4)  # keep the random streams apart
 
 
 class Draw(NamedTuple):
@@ -20,6 +20,10 @@ class Draw(NamedTuple):
     def generator(self, seed: int) -> np.random.Generator:
         return np.random.default_rng((seed, _SAMPLING, self.epoch, self.slot))
 
+    def replacements(self, seed: int, records: int, count: int) -> list[int]:
+        """The records to try in turn, if its own cannot be loaded."""
+        return np.random.default_rng((seed, _REPLACING, self.epoch, self.slot)).integers(records, size=count).tolist()
+
 
 def rank_share(batch_size: int, rank: int, ranks: int) -> range:
     """The positions in a global batch that belong to `rank`. Shares differ in size by one at most."""
@@ -31,14 +35,31 @@ class SampleOrder:
     records: int
     batch_size: int
     seed: int
+    #: Consecutive runs of the records: how long each is, and how often its images appear in an epoch.
+    weights: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def samples(self) -> int:
+        """How many an epoch has."""
+        return sum(round(length * weight) for length, weight in self.weights) if self.weights else self.records
 
     @property
     def steps_per_epoch(self) -> int:
         """An epoch drops its last partial batch."""
-        return self.records // self.batch_size
+        return self.samples // self.batch_size
 
     def epoch(self, epoch: int) -> NDArray[np.int64]:
-        return np.random.default_rng((self.seed, _SHUFFLING, epoch)).permutation(self.records)
+        return np.random.default_rng((self.seed, _SHUFFLING, epoch)).permutation(self._members(epoch))
+
+    def _members(self, epoch: int) -> NDArray[np.int64]:
+        """Each run as many whole times as its weight says, and a fresh subset of it for the fraction."""
+        rng, members, start = np.random.default_rng((self.seed, _WEIGHTING, epoch)), [], 0
+        for length, weight in self.weights or ((self.records, 1.0),):
+            run = np.arange(start, start + length)
+            whole, extra = divmod(round(length * weight), length)
+            members += [np.tile(run, whole), rng.choice(run, extra, replace=False)]
+            start += length
+        return np.concatenate(members)
 
     def batches(self, positions: range, rank: int = 0, ranks: int = 1) -> Iterator[list[Draw]]:
         """A rank's share of each batch in `positions`, which count batches from the start of the run."""

@@ -1,13 +1,21 @@
 """The training split as a data set of augmented samples."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from psenet.configs.schema import DataConfig, TrainData
 from psenet.datasets.loading.order import Draw
+from psenet.datasets.problems import giving_up, way_out
+from psenet.datasets.records import Record
 from psenet.datasets.samples import make_sample
 from psenet.datasets.sources import open_split
+from psenet.datasets.sources.skipping import Failures, describe_failure
+from psenet.errors import DataError
+
+#: If this many fail in a row, nearly all do.
+_MAX_REPLACEMENTS = 30
 
 
 class TrainingSamples:
@@ -21,8 +29,24 @@ class TrainingSamples:
         return self._records.name(draw.record)
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:
-        record = self._records[draw.record]
-        return {**make_sample(record, self._config, draw.generator(self._seed)), "name": record.name}
+        record, skipped = self._load(draw)
+        sample = make_sample(record, self._config, draw.generator(self._seed))
+        return {**sample, "name": record.name, "skipped": skipped}
+
+    def _load(self, draw: Draw) -> tuple[Record, list[tuple[int, str]]]:
+        """The record or its replacement, and the index and the fault of each that failed before it."""
+        if self._config.on_error == "raise":
+            try:
+                return self._records[draw.record], []
+            except DataError as error:
+                raise DataError(f"{error} {way_out('data.train')}") from error
+        skipped: list[tuple[int, str]] = []
+        for index in (draw.record, *draw.replacements(self._seed, len(self._records), _MAX_REPLACEMENTS)):
+            try:
+                return self._records[index], skipped
+            except Exception as error:
+                skipped.append((index, describe_failure(self._records.name(index), error)))
+        raise DataError(giving_up("data.train", len(skipped), len(skipped), skipped[0][1]))
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
@@ -31,7 +55,20 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
         "images": np.stack([sample["image"] for sample in samples]),
         "masks": np.stack([sample["masks"] for sample in samples]),
         "names": [sample["name"] for sample in samples],
+        "skipped": [failure for sample in samples for failure in sample["skipped"]],
     }
+
+
+def reporting_skips(
+    batches: Iterable[dict[str, Any]], records: int, notify: Callable[[str], None]
+) -> Iterator[dict[str, Any]]:
+    """Passes batches on, tells of each skipped record once, and raises `DataError` when there are too many."""
+    failures, loaded = Failures("data.train", notify), 0
+    for batch in batches:
+        loaded += len(batch["names"])
+        for index, fault in batch["skipped"]:
+            failures.add(index, fault, among=min(records, max(loaded, 100)))  # a few batches say little
+        yield batch
 
 
 def sample_bytes(config: TrainData) -> int:

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psenet.datasets.files import File, open_files
-from psenet.datasets.formats import choose_format
-from psenet.datasets.formats.labels import ImageLabels, without_problems
-from psenet.datasets.formats.text import LineError, leading_numbers, parse_lines, split_fields, to_polygon
+from psenet.datasets.formats.detection import choose_labels
+from psenet.datasets.formats.labels import ImageLabels, LabelError, image_stem, to_polygon
+from psenet.datasets.formats.lines.fields import leading_numbers, split_fields
+from psenet.datasets.formats.text import parse_lines
+from psenet.datasets.problems import Problem, without_problems
 from psenet.datasets.scoring.counts import Counts
 from psenet.datasets.scoring.protocols import score_image
 from psenet.datasets.sources.folders import find_label_folder
@@ -38,8 +40,8 @@ def score_results(
     format: str | None = None,
     images: str | Path | None = None,
 ) -> ResultScores:
-    """Each path is a folder or a zip. `images` is accepted as wherever labels are read; none is opened."""
-    truth = _read_ground_truth(ground_truth, format)
+    """Each path is a folder, a zip or a file. `images` is accepted as wherever labels are read; none is opened."""
+    truth, warnings = _read_ground_truth(ground_truth, format)
     with open_files(results) as files:
         by_image = _assign_to_images(files, truth.keys(), ground_truth)
         if not by_image:
@@ -49,22 +51,25 @@ def score_results(
             for name, labels in truth.items()
         }
     missing = [name for name in truth if name not in by_image]
-    return ResultScores(per_image, [_missing_notice(missing, len(truth))] if missing else [])
+    return ResultScores(per_image, warnings + ([_missing_notice(missing, len(truth))] if missing else []))
 
 
-def _read_ground_truth(path: Path, format_name: str | None) -> dict[str, ImageLabels]:
+def _read_ground_truth(path: Path, format_name: str | None) -> tuple[dict[str, ImageLabels], list[str]]:
+    """The labels under each image's stem, and the warnings about them."""
     if path.is_dir():
-        path = find_label_folder(path, "ground truth")
-    truth: dict[str, ImageLabels] = {}
+        path = find_label_folder(path, "ground truth", format_name)
     with open_files(path) as files:
-        format = choose_format(files, format_name, str(path), "--format")
-        entry: ImageLabels
-        for entry in without_problems(format.read_all(files)):
-            if (first := truth.setdefault(entry.image, entry)) is not entry:
-                raise DataError(f"{entry.file}: {first.file} labels {entry.image} too. Keep one of them.")
+        format, chosen = choose_labels(files, format_name, str(path), "--format")
+        entries = list(format.read_all(chosen))
+    truth: dict[str, ImageLabels] = {}
+    entry: ImageLabels
+    for entry in without_problems(entries):
+        stem = image_stem(entry.image)
+        if (first := truth.setdefault(stem, entry)) is not entry:
+            raise DataError(f"{entry.file}: {first.file} labels {stem} too. Keep one of them.")
     if not truth:
-        raise DataError(f"{path} holds no labels. Give a folder or a zip of {format.looks_like}.")
-    return truth
+        raise DataError(f"{path} holds no labels. Give {format.looks_like}.")
+    return truth, [str(problem) for problem in entries if isinstance(problem, Problem)]
 
 
 def _assign_to_images(files: Sequence[File], names: Collection[str], ground_truth: Path) -> dict[str, File]:
@@ -87,10 +92,7 @@ def _assign_to_images(files: Sequence[File], names: Collection[str], ground_trut
 
 
 def _read_result(file: File) -> list[NDArray[np.float32]]:
-    polygons, problems = parse_lines(file, _parse_detection)
-    if problems:
-        raise DataError(str(problems[0]))
-    return polygons
+    return [polygon for _, polygon in without_problems(parse_lines(file, _parse_detection))]
 
 
 def _parse_detection(line: str) -> NDArray[np.float32]:
@@ -99,7 +101,7 @@ def _parse_detection(line: str) -> NDArray[np.float32]:
         fields.pop()
     coordinates = leading_numbers(fields)
     if len(coordinates) < max(len(fields), 6) or len(coordinates) % 2:
-        raise LineError(f"expected x,y for 3 points or more, found {len(coordinates)} coordinates")
+        raise LabelError(f"expected x,y for 3 points or more, found {len(coordinates)} coordinates")
     return to_polygon(coordinates)
 
 

@@ -1,38 +1,66 @@
 """Opens the records that a section of the config describes."""
 
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
-from psenet.configs.schema.data import SOURCE_TYPES, DataConfig, Source
+from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, DataConfig, Section, Source
 from psenet.datasets.records import Records
+from psenet.datasets.sources.combined import Mix, first, hold_out
 from psenet.datasets.sources.custom import open_custom
 from psenet.datasets.sources.generated import GeneratedText
-from psenet.datasets.sources.labelled import LabelledImages, locate
+from psenet.datasets.sources.labelled import OnError, open_labelled
 from psenet.datasets.sources.layouts import LAYOUTS
-from psenet.datasets.sources.limited import FirstRecords
+from psenet.datasets.sources.location import locate
+from psenet.datasets.sources.pack import Pack, is_pack
+from psenet.datasets.sources.skipping import BlankOnError
 from psenet.errors import ConfigError
 
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
-def open_split(data: DataConfig, split: Literal["train", "val", "test"], seed: int) -> Records:
-    """The records of one split of a run. They are a function of `data` and the run's `seed` alone."""
-    source = getattr(data, split)
-    if source is None:
+
+def open_split(data: DataConfig, split: Split, seed: int, notify: Callable[[str], None] = warnings.warn) -> Records:
+    """The records of one split of a run. They are a function of `data` and the run's `seed` alone.
+
+    `notify` hears of each image that `on_error=skip` leaves out of an evaluation.
+    """
+    section = getattr(data, split)
+    if section is None:
         raise ConfigError(f"data.{split} is not set. Add that section to the config.")
-    return open_source(source, f"data.{split}")
-
-
-def open_source(source: Source, key: str) -> Records:
-    """Reads and checks all labels, and no image. `key`, such as "data.train", is for messages."""
-    records = _open_whole(source, key)
-    if source.limit is not None and source.limit < len(records):
-        return FirstRecords(records, source.limit)
+    own = "train" if section.type == HOLDOUT else split
+    records = select_split(open_source(getattr(data, own), f"data.{own}"), data, split, seed)
+    if split != "train" and section.on_error == "skip":
+        return BlankOnError(records, f"data.{split}", notify)
     return records
 
 
-def _open_whole(source: Source, key: str) -> Records:
+def select_split(records: Records, data: DataConfig, split: Split, seed: int) -> Records:
+    """The side of a holdout that `split` stands for, given all training records. Without one, `records`."""
+    if not data.train.holdout or split == "test":
+        return records
+    kept, held = hold_out(records, data.train.holdout, seed)
+    return kept if split == "train" else first(held, data.val.limit if data.val else None)
+
+
+def open_source(source: Source, key: str, on_error: OnError | None = None) -> Records:
+    """Reads and checks all labels, and no image. `key`, such as "data.train", is for messages."""
+    on_error = on_error or (source.on_error if isinstance(source, Section) else "raise")
+    return first(_open_whole(source, key, on_error), source.limit)
+
+
+def _open_whole(source: Source, key: str, on_error: OnError) -> Records:
+    if isinstance(source, Section) and source.sources:
+        parts = [replace(part, exif=part.exif or source.exif) for part in source.sources]
+        return Mix([(open_source(part, f"{key}.sources.{n}", on_error), part.weight) for n, part in enumerate(parts)])
     if source.type in LAYOUTS:
-        return LabelledImages(LAYOUTS[source.type].locate(source, key), key)
+        return open_labelled(source, partial(LAYOUTS[source.type].locate, source, key), key, on_error)
     if source.type == "TextDataset":
-        return LabelledImages(locate(source, key), key)
+        if source.path and is_pack(source.path):
+            return Pack(source.path, source.exif)
+        return open_labelled(source, partial(locate, source, key), key, on_error)
     if source.type == "GeneratedText":
         return GeneratedText(source.split or "train", source.length)
     if ":" in source.type:

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psenet.configs.schema import Source
-from psenet.datasets.images import decode_image, read_image
+from psenet.datasets.limits import MAX_COORDINATE, MAX_INSTANCES, MAX_PIXELS, MAX_POINTS
 from psenet.datasets.loading.instances import InstancePerThread
 from psenet.datasets.loading.lmdb_sharing import sharing_lmdb
-from psenet.datasets.records import Instance, Record, Records
+from psenet.datasets.records import Entry, Instance, Records
 from psenet.errors import ConfigError, DataError, PSENetError
 
 
@@ -34,12 +34,13 @@ def open_custom(source: Source, key: str) -> Records:
         ) from None
     dataset = InstancePerThread(functools.partial(maker, **arguments))
     try:
-        return _CustomRecords(dataset, source.type, len(dataset))
+        return _CustomRecords(dataset, source.type, len(dataset), upright=source.exif == "apply")
     except PSENetError:
         raise
     except Exception as error:
         raise DataError(
-            f"{key}: building {source.type} from {arguments} raised {_where(error)}. Mend the class or its keys."
+            f"{key}: building {source.type} from {arguments} raised {describe_exception(error)}. "
+            "Mend the class or its keys."
         ) from error
 
 
@@ -52,12 +53,12 @@ def _import_class(name: str, key: str) -> Any:
             return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     except Exception as error:
         raise ConfigError(
-            f"{key}.type: importing {name} raised {_where(error)}. "
+            f"{key}.type: importing {name} raised {describe_exception(error)}. "
             f"Write it as module:Class, with a module that can be imported from {os.getcwd()}."
         ) from error
 
 
-def _where(error: Exception) -> str:
+def describe_exception(error: Exception) -> str:
     """An exception on one line, with its last place outside psenet and the import system."""
     ours = (str(Path(__file__).parents[1]), "<frozen", os.path.dirname(importlib.__file__))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
@@ -65,36 +66,38 @@ def _where(error: Exception) -> str:
     return f"{type(error).__name__}{place}: {error}"
 
 
-class _CustomRecords:
-    def __init__(self, dataset: InstancePerThread, title: str, length: int) -> None:
-        self._dataset, self._title, self._length = dataset, title, length
+class _CustomRecords(Records):
+    def __init__(self, dataset: InstancePerThread, title: str, length: int, upright: bool) -> None:
+        self.format = title
+        self._dataset, self._length, self._upright = dataset, length, upright
 
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Record:
+    def entry(self, index: int) -> Entry:
         item, name = self._dataset[index], self.name(index)
         if not isinstance(item, Mapping) or not {"image", "polygons"} <= item.keys():
             found = f"the keys {list(item)}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
             raise DataError(f"{name}: found {found}. Return a dict with 'image' and 'polygons'.")
-        return Record(name, _image(item["image"], name), _instances(item["polygons"], item.get("ignore"), name))
+        instances = _instances(item["polygons"], item.get("ignore"), name)
+        return Entry(name, _image(item["image"], name), instances, self._upright)
 
     def name(self, index: int) -> str:
-        return f"{self._title}[{index}]"
+        return f"{self.format}[{index}]"
 
     def describe(self) -> str:
-        return f"{self._length:,} images from {self._title}"
+        return f"{self._length:,} images from {self.format}"
 
     def fingerprint(self) -> str:
         """Reading every item could take hours, so this sees only the class and its length."""
         return hashlib.sha256(self.describe().encode()).hexdigest()
 
 
-def _image(value: Any, name: str) -> NDArray[np.uint8]:
+def _image(value: Any, name: str) -> Path | bytes | NDArray[np.uint8]:
     if isinstance(value, bytes | bytearray | memoryview):
-        return decode_image(bytes(value), name)
+        return bytes(value)
     if isinstance(value, str | os.PathLike):
-        return read_image(os.fspath(value))
+        return Path(value)
     image = np.asarray(value)
     if image.dtype == np.uint8 and image.size and image.ndim == 2:
         image = np.dstack([image] * 3)
@@ -103,6 +106,8 @@ def _image(value: Any, name: str) -> NDArray[np.uint8]:
             f"{name}: 'image' is {image.dtype} of shape {image.shape}. "
             "Return uint8 RGB of shape (height, width, 3), encoded bytes or a path."
         )
+    if image.size > 3 * MAX_PIXELS:
+        raise DataError(f"{name}: 'image' has shape {image.shape}, over {MAX_PIXELS:,} pixels. Scale it down.")
     return np.array(image, order="C")  # a copy, since the class may keep its array
 
 
@@ -117,5 +122,11 @@ def _instances(polygons: Any, ignore: Any, name: str) -> tuple[Instance, ...]:
         raise DataError(
             f"{name}: 'polygons' is {polygons!r:.200} and 'ignore' is {ignore!r:.100}. "
             "Return a list of polygons, each a list of finite [x, y], and one flag for each polygon."
+        )
+    too_large = any(len(shape) > MAX_POINTS or np.abs(shape).max() > MAX_COORDINATE for shape in shapes)
+    if too_large or len(shapes) > MAX_INSTANCES:
+        raise DataError(
+            f"{name}: 'polygons' is past the limits of {MAX_INSTANCES:,} polygons, {MAX_POINTS:,} points in each "
+            f"and coordinates within {MAX_COORDINATE:,} pixels. Return fewer or smaller ones."
         )
     return tuple(Instance(shape, flag) for shape, flag in zip(shapes, flags, strict=True))

@@ -7,12 +7,13 @@ choice between equals is left to the user.
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from psenet.datasets.files import file_names, subfolders
-from psenet.datasets.formats import is_label_file, known_formats
+from psenet.datasets.files import folder_files, subfolders
+from psenet.datasets.formats import known_formats
+from psenet.datasets.formats.detection import fitting_formats
 from psenet.datasets.images import IMAGE_SUFFIXES
 from psenet.errors import DataError
 
@@ -22,46 +23,33 @@ _SEARCH_DEPTH = 3
 _SPLIT_WORD = re.compile(r"(train|test|val)(ing|id|idation)?(s|sets?|data|images?|imgs?|labels?|gts?)?")
 
 
-def images_by_stem(folder: Path) -> dict[str, list[str]]:
-    """The image files of a folder, under their names without the suffix."""
-    images: dict[str, list[str]] = {}
-    for name in file_names(folder):
-        stem, suffix = os.path.splitext(name)
-        if suffix.lower() in IMAGE_SUFFIXES:
-            images.setdefault(stem, []).append(name)
-    return images
-
-
-def find_label_folder(path: Path, key: str) -> Path:
+def find_label_folder(path: Path, key: str, format: str | None = None) -> Path:
     """`path` is the label folder itself, an image folder near it, or a folder above it."""
     if _holds_labels(path):
         return path
     found = [folder for folder in _descendants(path, _SEARCH_DEPTH) if _holds_labels(folder)]
-    if not found and images_by_stem(path):
+    if not found and any(file.name.lower().endswith(tuple(IMAGE_SUFFIXES)) for file in folder_files(path)):
         found = _partners(path, _holds_labels)
-    if not found:
-        raise DataError(f"{key}: found no label files for {path}. Give their folder. {known_formats()}")
     if len(found) > 1:
         raise DataError(f"{key}: {path} has several label folders. Give one of them:{_listed(found)}")
-    return found[0]
+    if not found and format is None:
+        raise DataError(
+            f"{key}: found no label files for {path}. Give their folder, or name their format with --format "
+            f"to see what is wrong with them. {known_formats()}"
+        )
+    return found[0] if found else path
 
 
-def find_image_folder(path: Path, labels: Path, stems: Collection[str], key: str) -> Path:
-    """The folder that has an image with one of these stems: `path` itself, or the nearest to `labels`."""
-    wanted = set(stems)
-
-    def holds_images(folder: Path) -> bool:
-        return not wanted.isdisjoint(_unless_unreadable(images_by_stem, folder))
-
-    for folder in (path, labels):
-        if holds_images(folder):
-            return folder
-    found = _partners(labels, holds_images)
+def find_image_folder(labels: Path, holds_images: Callable[[Path], bool], example: str, key: str) -> Path:
+    """The nearest folder around `labels`, a folder or a file, that holds their images."""
+    if labels.is_dir():
+        found = _partners(labels, holds_images)
+    else:
+        found = _partners(labels.parent, holds_images, _splits(labels))
     remedy = f"with --images or {key}.images"
     if not found:
         raise DataError(
-            f"{key}: found no images, such as {next(iter(stems))}.jpg, for the labels in {labels}. "
-            f"Give their folder {remedy}."
+            f"{key}: found no images, such as {example}, for the labels in {labels}. Give their folder {remedy}."
         )
     if len(found) > 1:
         raise DataError(
@@ -71,10 +59,10 @@ def find_image_folder(path: Path, labels: Path, stems: Collection[str], key: str
     return found[0]
 
 
-def _partners(folder: Path, fits: Callable[[Path], bool]) -> list[Path]:
+def _partners(folder: Path, fits: Callable[[Path], bool], split: set[str] | None = None) -> list[Path]:
     """The nearest folders that fit. Those named for the same split go before those named for none."""
     folder = Path(os.path.abspath(folder))  # so that "." has a name and a parent
-    split = _splits(folder)
+    split = split or _splits(folder)
     for ring in _rings(folder):
         found = [other for other in ring if _may_pair(split, _splits(other)) and fits(other)]
         if found:
@@ -92,7 +80,7 @@ def _rings(folder: Path) -> Iterator[list[Path]]:
 
 
 def _splits(folder: Path) -> set[str]:
-    """Which of train, val and test a folder is named for."""
+    """Which of train, val and test a folder or a file is named for."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", folder.name)
     return {match[1] for word in words if (match := _SPLIT_WORD.fullmatch(word.lower()))}
 
@@ -113,7 +101,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _holds_labels(folder: Path) -> bool:
-    return any(map(is_label_file, _unless_unreadable(file_names, folder)))
+    return bool(fitting_formats(_unless_unreadable(folder_files, folder)))
 
 
 def _unless_unreadable(listing: Callable[[Path], Iterable[T]], folder: Path) -> list[T]:

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.records import Instance, Record
+from psenet.datasets.records import Entry, Instance, Records
 
 SIDE = 256
 DEFAULT_LENGTHS = {"train": 2000, "val": 64, "test": 128}
@@ -26,8 +26,10 @@ _DARK, _LIGHT = (0, 100), (156, 256)
 _UNIT_SQUARE = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
 
 
-class GeneratedText:
-    """`Records` that are a pure function of the split and the index."""
+class GeneratedText(Records):
+    """Records that are a pure function of the split and the index."""
+
+    format = "GeneratedText"
 
     def __init__(self, split: str, length: int | None = None) -> None:
         self._split = split
@@ -36,9 +38,9 @@ class GeneratedText:
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, index: int) -> Record:
+    def entry(self, index: int) -> Entry:
         rng = np.random.default_rng((list(DEFAULT_LENGTHS).index(self._split), self._indices[index]))
-        return Record(self.name(index), *_draw_scene(rng))
+        return Entry(self.name(index), *_draw_scene(rng))
 
     def name(self, index: int) -> str:
         return f"{self._split}_{self._indices[index]}"

@@ -1,69 +1,97 @@
-"""Holds the labels of a whole data set in a few flat buffers.
+"""The labels of a whole data set in one flat buffer, which can be a file that all loader workers map.
 
-Every loader worker has a copy. Here a quadrilateral takes 41 bytes and its text, and no Python object.
+The buffer holds each image's labels, then where each starts (uint64), then a JSON summary, then two uint64:
+the number of images and the size of the summary.
 """
 
-import hashlib
-import os
+import json
+import mmap
+import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from psenet.datasets.files import native_name
 from psenet.datasets.records import Instance
 
+_COUNTS = struct.Struct("<4I")
+_TRAILER = struct.Struct("<2Q")
 
-class _Blobs:
-    """Byte strings laid end to end."""
 
-    def __init__(self) -> None:
-        self.data = bytearray()
-        self.bounds = array("I", [0])
+class Labels(NamedTuple):
+    name: str
+    instances: tuple[Instance, ...]
+    file: str = ""
+    line: int | None = None
 
-    def append(self, blob: bytes) -> None:
-        self.data += blob
-        self.bounds.append(len(self.data))
+    def encode(self) -> bytes:
+        """Packs hold these bytes too, so a change here needs a new pack version. docs/data.md gives the layout."""
+        name, file = (text.encode(errors="surrogateescape") for text in (self.name, self.file))
+        texts = [word.text.encode(errors="replace") for word in self.instances]
+        table = [
+            value
+            for word, text in zip(self.instances, texts, strict=True)
+            for value in (len(word.polygon), len(text), word.line or 0, word.ignore)
+        ]
+        counts = _COUNTS.pack(len(name), len(file), self.line or 0, len(texts))
+        return b"".join([counts, name, file, struct.pack(f"<{len(table)}I", *table), _points(self.instances), *texts])
 
-    def __getitem__(self, index: int) -> bytearray:
-        return self.data[self.bounds[index] : self.bounds[index + 1]]
+    @staticmethod
+    def decode(data: bytes) -> "Labels":
+        name_size, file_size, line, count = _COUNTS.unpack_from(data)
+        start = _COUNTS.size + name_size + file_size
+        table = np.frombuffer(data, "<u4", 4 * count, start).reshape(count, 4).tolist()
+        points = np.frombuffer(data, "<f4", 2 * sum(row[0] for row in table), start + 16 * count)
+        text_at, points, words = start + 16 * count + points.nbytes, points.astype(np.float32).reshape(-1, 2), []
+        for point_count, text_size, word_line, ignore in table:
+            text = data[text_at : text_at + text_size].decode()
+            words.append(Instance(points[:point_count], bool(ignore), text, word_line or None))
+            text_at, points = text_at + text_size, points[point_count:]
+        file = _name(data[_COUNTS.size + name_size : start])
+        return Labels(_name(data[_COUNTS.size : _COUNTS.size + name_size]), tuple(words), file, line or None)
+
+    def essence(self) -> bytes:
+        """What training sees. Transcriptions are left out, so mending one does not change a fingerprint."""
+        shape = [(len(word.polygon), bool(word.ignore)) for word in self.instances]
+        return f"{self.name}\0{shape}".encode(errors="surrogateescape") + _points(self.instances)
+
+
+class IndexWriter:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._bounds = stream, array("Q", [0])
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def add(self, labels: Labels) -> None:
+        self._bounds.append(self._bounds[-1] + self._stream.write(labels.encode()))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        text = json.dumps(summary).encode()
+        self._stream.write(np.array(self._bounds, "<u8").tobytes() + text + _TRAILER.pack(len(self), len(text)))
+        self._stream.flush()
 
 
 class LabelIndex:
-    """The name and the words of each image, in the order given. Positions count from 0."""
-
-    def __init__(self, images: Iterable[tuple[str, Iterable[Instance]]]) -> None:
-        self._names, self._polygons, self._texts = _Blobs(), _Blobs(), _Blobs()
-        self._ignored = bytearray()
-        self._word_bounds = array("I", [0])
-        for name, words in images:
-            self._names.append(os.fsencode(name))  # the file's own bytes, whatever the locale
-            for word in words:
-                self._polygons.append(np.asarray(word.polygon, np.float32).tobytes())
-                self._texts.append(word.text.encode(errors="replace"))
-                self._ignored.append(word.ignore)
-            self._word_bounds.append(len(self._ignored))
+    def __init__(self, buffer: bytes | mmap.mmap) -> None:
+        count, summary_size = _TRAILER.unpack(buffer[-_TRAILER.size :])
+        summary_at = len(buffer) - _TRAILER.size - summary_size
+        self.summary: dict[str, Any] = json.loads(buffer[summary_at : -_TRAILER.size])
+        self._buffer, self._count, self._bounds_at = buffer, count, summary_at - 8 * (count + 1)
 
     def __len__(self) -> int:
-        return len(self._word_bounds) - 1
+        return self._count
 
-    def name(self, position: int) -> str:
-        return os.fsdecode(bytes(self._names[position]))
+    def __getitem__(self, index: int) -> Labels:
+        start, end = struct.unpack_from("<2Q", self._buffer, self._bounds_at + 8 * range(self._count)[index])
+        return Labels.decode(self._buffer[start:end])
 
-    def instances(self, position: int) -> tuple[Instance, ...]:
-        return tuple(
-            Instance(
-                polygon=np.frombuffer(self._polygons[word], np.float32).reshape(-1, 2),
-                ignore=bool(self._ignored[word]),
-                text=self._texts[word].decode(),
-            )
-            for word in range(self._word_bounds[position], self._word_bounds[position + 1])
-        )
 
-    def digest(self) -> str:
-        """Covers what training sees. Transcriptions are left out, so mending one does not stop a resume."""
-        digest = hashlib.sha256(self._word_bounds)
-        digest.update(self._ignored)
-        for blobs in (self._names, self._polygons):
-            digest.update(blobs.bounds)
-            digest.update(blobs.data)
-        return digest.hexdigest()
+def _points(words: Sequence[Instance]) -> bytes:
+    return np.concatenate([word.polygon for word in words], dtype="<f4").tobytes() if words else b""
+
+
+def _name(data: bytes) -> str:
+    return native_name(data.decode(errors="surrogateescape"))

@@ -1,103 +1,122 @@
 """Image files with label files: `TextDataset`, and the original's `PSENET_*` layouts."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from pathlib import Path
+from typing import IO, Literal
 
+import psenet
 from psenet.configs.schema.data import Source
-from psenet.datasets.files import folder_files
-from psenet.datasets.formats import choose_format
-from psenet.datasets.formats.labels import Format, ImageLabels, Problem, without_problems
-from psenet.datasets.images import read_image
-from psenet.datasets.records import Instance, Record
-from psenet.datasets.sources.folders import find_image_folder, find_label_folder, images_by_stem
-from psenet.datasets.sources.index import LabelIndex
+from psenet.datasets.formats import FORMATS
+from psenet.datasets.formats.labels import ImageLabels
+from psenet.datasets.problems import Problem, giving_up, too_many, way_out
+from psenet.datasets.records import Entry, Records
+from psenet.datasets.sources.cache import cached_index, stamp_folders, stamp_labels
+from psenet.datasets.sources.index import IndexWriter, LabelIndex, Labels
+from psenet.datasets.sources.location import Location
 from psenet.errors import DataError
 
-#: How many labelled images are looked for when the image folder has to be found.
-_STEMS_TO_SAMPLE = 100
+#: "list" is the checker's: it stops for nothing, and keeps the sound words of an image that has broken ones.
+OnError = Literal["raise", "skip", "list"]
 
 
-@dataclass(frozen=True)
-class Location:
-    """Where a data set is, and how to read it."""
-
-    labels: Path
-    images: Path
-    format: Format
+def open_labelled(source: Source, locate: Callable[[], Location], key: str, on_error: OnError) -> Records:
+    where = source.type, source.split, source.root, source.path, source.format, source.images
+    identity = repr((psenet.__version__, os.getcwd(), where, on_error))
+    index = cached_index(identity, lambda stream: _write_index(locate(), stream, key, on_error))
+    return LabelledImages(index, source.exif)
 
 
-def locate(source: Source, key: str) -> Location:
-    """Works out what a `TextDataset` section leaves unsaid."""
-    if source.path is None:
-        raise DataError(f"{key}.path is not set. Set it to the folder of labels.")
-    path = _existing_folder(source.path, f"{key}.path")
-    labels = find_label_folder(path, key)
-    files = folder_files(labels)
-    format = choose_format(files, source.format, str(labels), f"--format or {key}.format")
-    if source.images is not None:
-        return Location(labels, _existing_folder(source.images, f"{key}.images"), format)
-    stems = (entry.image for entry in format.read_all(files) if isinstance(entry, ImageLabels))
-    images = find_image_folder(path, labels, list(islice(stems, _STEMS_TO_SAMPLE)), key)
-    return Location(labels, images, format)
+class LabelledImages(Records):
+    """Records whose labels were all read and checked at once, and whose images are decoded on demand."""
 
+    stored = True
 
-def pair_with_images(
-    entries: Iterable[ImageLabels | Problem], images: Mapping[str, list[str]], folder: Path
-) -> Iterator[tuple[str, tuple[Instance, ...]] | Problem]:
-    """Yields each image's file name with its words, and every problem on the way."""
-    for entry in entries:
-        if isinstance(entry, Problem):
-            yield entry
-            continue
-        match images.get(entry.image, []):
-            case [name]:
-                yield name, entry.instances
-            case []:
-                message = f"there is no image {entry.image}.* in {folder}. Add it, or remove its labels."
-                yield Problem(entry.file, entry.line, message)
-            case names:
-                message = f"the labels fit {' and '.join(names)} in {folder}. Keep one of the images."
-                yield Problem(entry.file, entry.line, message)
-
-
-class LabelledImages:
-    """`Records` whose labels are all read and checked at once, and whose images are decoded on demand."""
-
-    def __init__(self, location: Location, key: str) -> None:
-        self._location = location
-        images = images_by_stem(location.images)
-        entries = location.format.read_all(folder_files(location.labels))
-        self._index = LabelIndex(without_problems(pair_with_images(entries, images, location.images)))
-        if not self._index:
-            raise DataError(f"{key}: {location.labels} holds no labels. Put {location.format.looks_like} there.")
-        self._unlabelled = len(images) - len(self._index)
+    def __init__(self, index: LabelIndex, exif: str | None) -> None:
+        self._index, self._summary = index, index.summary
+        self.format = self._summary["format"]
+        self.problems = [Problem(*fields) for fields in self._summary["problems"]]
+        self._upright = FORMATS[self.format].upright if exif is None else exif == "apply"
 
     def __len__(self) -> int:
         return len(self._index)
 
-    def __getitem__(self, index: int) -> Record:
-        position = range(len(self))[index]
-        name = self._index.name(position)
-        return Record(name, read_image(self._location.images / name), self._index.instances(position))
+    def entry(self, index: int) -> Entry:
+        name, instances, file, line = self._index[index]
+        file = os.path.join(self._summary["labels"], file) if file else self._summary["labels"]
+        return Entry(name, Path(self._summary["images"], name), instances, self._upright, file, line)
 
     def name(self, index: int) -> str:
-        return self._index.name(range(len(self))[index])
+        return self._index[index].name
 
     def describe(self) -> str:
-        location = self._location
-        labels = "beside them" if location.labels == location.images else f"in {location.labels}"
-        line = f"{len(self):,} images in {location.images}, with {location.format.title} labels {labels}"
-        return f"{line} (left out: {self._unlabelled:,} with no labels)" if self._unlabelled > 0 else line
+        images, labels = self._summary["images"], self._summary["labels"]
+        where = "beside them" if labels == images else f"in {labels}"
+        line = f"{len(self):,} images in {images}, with {FORMATS[self.format].title} labels {where}"
+        counts = {"with no labels": self._summary["unlabelled"], "bad": self._summary["skipped"]}
+        left_out = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count > 0)
+        return f"{line} (left out: {left_out})" if left_out else line
 
     def fingerprint(self) -> str:
-        return self._index.digest()
+        return hashlib.sha256(f"{self._summary['digest']} {self._upright}".encode()).hexdigest()
 
 
-def _existing_folder(value: str, key: str) -> Path:
-    path = Path(value).expanduser()
-    if not path.is_dir():
-        reason = "is not a folder" if path.exists() else "does not exist"
-        raise DataError(f"{key}: {path.absolute()} {reason}. Give the folder that holds the files.")
-    return path
+def _write_index(location: Location, stream: IO[bytes], key: str, on_error: OnError) -> None:
+    labels_stamp = stamp_labels(location.labels)  # first, so that an edit made meanwhile is noticed next time
+    writer, digest, problems = IndexWriter(stream), hashlib.sha256(), []
+    bad_places, paired, in_folder = set(), 0, location.labels.is_dir()
+    for item in _pair(location):
+        if isinstance(item, Problem):
+            if item.fatal and on_error == "raise":
+                raise DataError(f"{item} {way_out(key)}")
+            problems.append(item)
+            if item.fatal:
+                bad_places.add(item.record(location.format.per_image))
+            continue
+        name, labels = item
+        paired += 1
+        # With a word missing, the image would teach that such text is background.
+        if not labels.broken or on_error == "list":
+            entry = Labels(name, labels.instances, os.path.basename(labels.file) if in_folder else "", labels.line)
+            writer.add(entry)
+            digest.update(entry.essence())
+
+    bad = 0 if on_error == "list" else len(bad_places)
+    if bad and (too_many(bad, bad + len(writer)) or not len(writer)):
+        raise DataError(giving_up(key, bad, bad + len(writer), next(item for item in problems if item.fatal)))
+    if not len(writer) and not bad_places:
+        raise DataError(f"{key}: {location.labels} holds no labels. Give {location.format.looks_like}.")
+    folders = [str(folder) for folder in location.images.folders()]
+    writer.finish(
+        {
+            "format": location.format.name,
+            "labels": str(location.labels),
+            "images": str(location.images.root),
+            "folders": folders,
+            "stamps": [labels_stamp, stamp_folders(folders)],
+            "digest": digest.hexdigest(),
+            "unlabelled": location.images.seen() - paired,
+            "skipped": bad,
+            "problems": [astuple(problem) for problem in problems],
+        }
+    )
+
+
+def _pair(location: Location) -> Iterator[tuple[str, ImageLabels] | Problem]:
+    """Each image's path from the image folder with its labels, and every problem on the way."""
+    root = location.images.root
+    for labels in location.reading:
+        if isinstance(labels, Problem):
+            yield labels
+            continue
+        match location.images.find(labels, location.format.per_image):
+            case [name]:
+                yield name, labels
+            case []:
+                message = f"there is no image {labels.image} in {root}. Add it, or remove its labels."
+                yield Problem(labels.file, labels.line, message)
+            case names:
+                message = f"the labels fit {' and '.join(names)} in {root}. Keep one of the images."
+                yield Problem(labels.file, labels.line, message)

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from psenet.configs.schema.data import Source
-from psenet.datasets.formats.icdar2015 import ICDAR2015
-from psenet.datasets.formats.labels import Format
-from psenet.datasets.sources.labelled import Location
+from psenet.datasets.sources.location import Location, locate_labels
 from psenet.errors import DataError
 
 
 @dataclass(frozen=True)
 class Layout:
     default_root: Path
-    format: Format
-    #: For each split, its label folder and its image folder under the root.
+    title: str
+    #: None where releases differ, so that it has to be detected.
+    format: str | None
+    #: For each split, its labels and its image folder under the root.
     splits: Mapping[str, tuple[str, str]]
 
     def locate(self, source: Source, key: str) -> Location:
@@ -29,22 +29,42 @@ class Layout:
         if (root / self.default_root.name).is_dir():  # given one level up, as data/ICDAR2015
             root /= self.default_root.name
         labels, images = (root / name for name in self.splits[split])
-        for folder in (root, labels, images):
-            if not folder.is_dir():
+        for path in (root, labels, images):
+            if not path.exists():
                 raise DataError(
-                    f"{key}: the folder {folder.absolute()} does not exist. Put {self.format.title} there, "
-                    f"or set {key}.root to the folder that holds {labels.name} and {images.name}."
+                    f"{key}: {path.absolute()} does not exist. Put {self.title} there, "
+                    f"or set {key}.root to the folder that holds {self.splits[split][0]}."
                 )
-        return Location(labels, images, self.format)
+        return locate_labels(labels, self.format, key, images=images)
 
 
 LAYOUTS = {
     "PSENET_IC15": Layout(
         Path("data/ICDAR2015/Challenge4"),
-        ICDAR2015,
+        "ICDAR 2015",
+        "icdar2015",
         {
             "train": ("ch4_training_localization_transcription_gt", "ch4_training_images"),
             "test": ("ch4_test_localization_transcription_gt", "ch4_test_images"),
         },
     ),
+    "PSENET_TT": Layout(
+        Path("data/total_text"),
+        "Total-Text",
+        None,
+        {
+            "train": ("Groundtruth/Polygon/Train", "Images/Train"),
+            "test": ("Groundtruth/Polygon/Test", "Images/Test"),
+        },
+    ),
+    "PSENET_CTW": Layout(
+        Path("data/ctw1500"),
+        "CTW1500",
+        "ctw1500",
+        {
+            "train": ("train/text_label_curve", "train/text_image"),
+            "test": ("test/text_label_circum", "test/text_image"),
+        },
+    ),
+    "PSENET_Synth": Layout(Path("data/SynthText"), "SynthText", "synthtext", {"train": ("gt.mat", ".")}),
 }

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import psenet
 from psenet.errors import PSENetError
-from psenet.launcher.commands import doctor, evaluate, score, train
+from psenet.launcher.commands import check, doctor, evaluate, pack, score, train
 
-COMMANDS = {"train": train, "evaluate": evaluate, "score": score, "doctor": doctor}
+COMMANDS = {"train": train, "check": check, "pack": pack, "evaluate": evaluate, "score": score, "doctor": doctor}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     section = config.data.test or config.data.val
     if section is None:
         raise ConfigError(f"{arguments.model}: its config has no data.test or data.val. Give labels with --data.")
-    records = open_split(config.data, "test" if config.data.test else "val", config.train_cfg.seed)
+    records = open_split(config.data, "test" if config.data.test else "val", config.train_cfg.seed, notify)
     notify(f"Evaluating {model.source} on {records.describe()}.")
 
     use_device(place(arguments.device, 1, count_gpus()))

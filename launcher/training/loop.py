@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from psenet.datasets.loading.loader import SafeLoader
-from psenet.datasets.loading.training import TrainingSamples, collate
+from psenet.datasets.loading.training import TrainingSamples, collate, reporting_skips
 from psenet.launcher.checkpoints.checkpoint import State
 from psenet.launcher.processes.group import Group
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.messages import Phase
-from psenet.launcher.training.events import Outcome
+from psenet.launcher.training.events import Notice, Outcome
 from psenet.launcher.training.job import Job
 from psenet.launcher.training.pace import Pace
 from psenet.launcher.training.recorder import Recorder
@@ -55,7 +55,8 @@ def _start_loading(job: Job, link: Link, group: Group) -> Iterator[dict[str, Any
     """One iterator serves the whole run, and starts at the checkpoint's batch without making those before."""
     draws = job.data.order.batches(range(job.start.batch, job.start.batch + job.steps), group.rank, group.size)
     samples = partial(TrainingSamples, job.config.data, job.config.train_cfg.seed)
-    return iter(SafeLoader(samples, draws, collate, job.loading, on_worker_death=link.fail))
+    batches = iter(SafeLoader(samples, draws, collate, job.loading, on_worker_death=link.fail))
+    return reporting_skips(batches, job.data.order.records, lambda text: link.send(Notice(text)))
 
 
 def _initial_state(job: Job, group: Group) -> State | None:

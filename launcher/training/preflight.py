@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from psenet.configs.schema import Config, ModelConfig
+from psenet.configs.schema import Config, ModelConfig, Section
+from psenet.configs.schema.data import HOLDOUT
+from psenet.datasets.checking import batch_shortfall, check_quickly
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan, Machine, plan_loading
 from psenet.datasets.loading.training import sample_bytes
-from psenet.datasets.sources import open_split
+from psenet.datasets.problems import Problem, way_out
+from psenet.datasets.sources import SPLITS, open_split
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.checkpoints.checkpoint import Arrays
 from psenet.launcher.inference.saved_model import open_model
@@ -18,27 +21,46 @@ from psenet.models.weights.imagenet import fit_backbone
 
 Notify = Callable[[str], None]
 
+_WARNINGS_TO_SHOW = 2
+
 
 def inspect_data(config: Config, notify: Notify) -> DataFacts:
-    """Read and check the labels of every split that the run will use."""
+    """Read the labels of every split that the run will use, and run the quick part of `psenet check` on them."""
     data, seed = config.data, config.train_cfg.seed
     train = open_split(data, "train", seed)
     notify(f"Training on {train.describe()}.")
-    if len(train) < data.batch_size:
-        raise DataError(
-            f"data.batch_size is {data.batch_size}, but data.train has only {len(train)} images, which is less "
-            f"than one batch. Add images, or set -o data.batch_size={len(train)}."
-        )
+    _tell_problems(check_quickly(train, data.train, "data.train"), data.train, "data.train", notify)
+    order = SampleOrder(len(train), data.batch_size, seed, train.weights())
+    if shortfall := batch_shortfall(order):
+        raise DataError(shortfall)
     fingerprints = {"train": train.fingerprint()}
-    for split, verb in (("val", "Validating"), ("test", "Testing")):
-        if config.train_cfg.eval_every and getattr(data, split):
+    for split, verb in zip(SPLITS[1:], ("Validating", "Testing"), strict=True):
+        if config.train_cfg.eval_every and (section := getattr(data, split)):
+            key, held_out = f"data.{split}", section.type == HOLDOUT
             try:
-                records = open_split(data, "val" if split == "val" else "test", seed)
+                records = open_split(data, split, seed)
+                notify(f"{verb} on {records.describe()}.")
+                told = train.problems if held_out else ()
+                _tell_problems(check_quickly(records, section, key)[len(told) :], section, key, notify)
             except DataError as error:
-                raise DataError(f"{error}\nTo train without this split, add -o data.{split}=None.") from error
-            notify(f"{verb} on {records.describe()}.")
+                setting = "data.train.holdout=0" if held_out else f"{key}=None"
+                raise DataError(f"{error}\nTo train without this split, add -o {setting}.") from error
             fingerprints[split] = records.fingerprint()
-    return DataFacts(SampleOrder(len(train), data.batch_size, seed), fingerprints)
+    return DataFacts(order, fingerprints)
+
+
+def _tell_problems(problems: list[Problem], section: Section, key: str, notify: Notify) -> None:
+    errors = [problem for problem in problems if problem.fatal]
+    if errors and section.on_error == "raise":
+        raise DataError(f"{errors[0]} {way_out(key)}")
+    for problem in errors:
+        notify(f"Skipped in {key}: {problem}")
+    # Those about the whole split come first, since they matter most.
+    warnings = sorted((problem for problem in problems if not problem.fatal), key=lambda problem: problem.file != key)
+    for problem in warnings[:_WARNINGS_TO_SHOW]:
+        notify(f"Warning: {problem}")
+    if len(warnings) > _WARNINGS_TO_SHOW:
+        notify(f"{key} has at least {len(warnings):,} warnings. `psenet check` lists them all.")
 
 
 def check_batch(batch_size: int, ranks: int) -> None:

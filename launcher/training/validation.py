@@ -15,7 +15,7 @@ from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.processes.group import Group
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.messages import Phase
-from psenet.launcher.training.events import Evaluating
+from psenet.launcher.training.events import Evaluating, Notice
 from psenet.launcher.training.job import Job
 from psenet.launcher.training.recorder import Recorder
 from psenet.launcher.training.schedule import Position, Split
@@ -41,7 +41,9 @@ class Validator:
         config, folder, leads = self._job.config, self._job.request.folder.path, self._group.rank == 0
         self._link.enter(Phase(f"preparing to evaluate on data.{split}"))
         if split not in self._records:
-            self._records[split] = open_split(config.data, split, config.train_cfg.seed)
+            self._records[split] = open_split(
+                config.data, split, config.train_cfg.seed, lambda text: self._link.send(Notice(text))
+            )
         records, section = self._records[split], getattr(config.data, split)
         # The test split scores the weights that the run hands on, which are the best where it keeps such.
         kept = best.read_best(folder) if leads and split == "test" and config.data.val else None

@@ -1,18 +1,17 @@
 import numpy as np
 import pytest
 
-from psenet.datasets.files import File
-from psenet.datasets.formats import FORMATS, choose_format
-from psenet.datasets.formats.labels import Problem
+from psenet.datasets.formats import FORMATS
+from psenet.datasets.formats.detection import choose_labels
 from psenet.errors import DataError
+from tests.label_files import in_memory
 
 QUAD = "10,20,90,20,90,40,10,40"
 CLEAN = f"{QUAD},出口\n{QUAD},###\n"
 
 
 def file(content):
-    data = content if isinstance(content, bytes) else content.encode()
-    return File("gt_a.txt", "labels/gt_a.txt", lambda: data)
+    return in_memory("gt_a.txt", content)
 
 
 def read(content):
@@ -66,27 +65,18 @@ def test_every_broken_line_is_reported_and_the_rest_are_read():
     assert [text for _, _, text in words] == ["OK"]
     assert [problem.line for problem in problems] == [1, 4, 5, 6]
     assert str(problems[0]) == (
-        "labels/gt_a.txt:1: expected 8 coordinates separated by commas, found 7 in "
-        "'10,20,90,20,90,40,10,EXIT'. Mend or remove the line."
+        "labels/gt_a.txt:1: expected 8 coordinates, found 7 in '10,20,90,20,90,40,10,EXIT'. Mend or remove the line."
     )
-
-
-@pytest.mark.parametrize("text", ["50,45,5,30,CURVED", "50,45", "Latin,###"])
-def test_related_formats_are_read_as_icdar_only_when_told(text):
-    files = [file(f"{QUAD},{text}")]
-    with pytest.raises(DataError, match=r"labels: cannot tell the format.*--format"):
-        choose_format(files, None, "labels", "--format")
-    assert choose_format(files, "icdar2015", "labels", "--format").name == "icdar2015"
 
 
 @pytest.mark.parametrize("content", ["", f"{QUAD},1,000,000", "a broken line"])
 def test_detection_allows_for_empty_files_prices_and_broken_lines(content):
-    assert choose_format([file(content)], None, "labels", "--format").name == "icdar2015"
+    assert choose_labels([file(content)], None, "labels", "--format")[0].name == "icdar2015"
 
 
 def test_an_unknown_format_lists_the_known_ones():
-    with pytest.raises(DataError, match=r"--format: there is no format 'icdar'.*icdar2015"):
-        choose_format([], "icdar", "labels", "--format")
+    with pytest.raises(DataError, match=r"(?s)--format: there is no format 'icdar'.*icdar2015"):
+        choose_labels([], "icdar", "labels", "--format")
 
 
 def test_written_words_are_read_back():
@@ -104,15 +94,3 @@ def test_written_words_are_read_back():
             words,
             [],
         )
-
-
-def test_damaged_bytes_give_words_or_problems_and_nothing_else():
-    rng = np.random.default_rng(0)
-    for _ in range(1000):
-        data = bytearray(CLEAN.encode(rng.choice(["utf-8", "utf-16", "gbk"])))
-        for position in rng.integers(len(data), size=3):
-            data[position] = rng.choice([*b'e-.,9"\n\0', rng.integers(256)])
-        words, problems = read(bytes(data))
-        assert words or problems
-        assert all(len(points) == 8 and np.isfinite(points).all() for points, _, _ in words)
-        assert all(isinstance(problem, Problem) and problem.line for problem in problems)

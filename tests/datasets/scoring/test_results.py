@@ -99,7 +99,7 @@ def test_missing_and_damaged_zips_are_refused(tmp_path):
 
 
 @pytest.mark.shared
-def test_total_text_is_not_misread_as_icdar(shared):
+def test_total_texts_ground_truth_is_read_from_its_zip(shared):
     folder = shared / "data/scoring"
-    with pytest.raises(DataError, match="no label files"):
-        score_results(folder / "total_text_results.zip", folder / "total_text_gt.zip")
+    total = score_results(folder / "total_text_results.zip", folder / "total_text_gt.zip").total
+    assert (total.images, total.ground_truth) == (300, 2214)

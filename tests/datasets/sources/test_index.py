@@ -1,43 +1,63 @@
-import tracemalloc
+import io
+import json
 
 import numpy as np
 
+from psenet.configs.schema import Source
 from psenet.datasets.records import Instance
-from psenet.datasets.sources.index import LabelIndex
+from psenet.datasets.sources import open_source
+from psenet.datasets.sources.cache import MIN_CACHED_BYTES
+from psenet.datasets.sources.index import IndexWriter, LabelIndex, Labels
+from tests.label_files import write_image
 
 
-def plain(words):
-    return [(word.polygon.tolist(), word.ignore, word.text) for word in words]
+def plain(labels):
+    words = [(word.polygon.tolist(), word.ignore, word.text, word.line) for word in labels.instances]
+    return labels._replace(instances=words)
+
+
+def index_of(images):
+    writer = IndexWriter(stream := io.BytesIO())
+    for labels in images:
+        writer.add(labels)
+    writer.finish({})
+    return LabelIndex(stream.getvalue())
 
 
 def test_any_words_come_back_as_they_went_in():
     rng = np.random.default_rng(0)
 
-    def word():
+    def word(line):
         polygon = rng.normal(0, 500, (rng.integers(1, 15), 2)).astype(np.float32)
-        return Instance(polygon, rng.random() < 0.5, "字a"[: rng.integers(3)])
+        return Instance(polygon, rng.random() < 0.5, "字a"[: rng.integers(3)], line or None)
 
-    images = [(f"{number}.jpg", [word() for _ in range(rng.integers(4))]) for number in range(100)]
-    index = LabelIndex(images)
-    assert len(index) == len(images)
-    for position, (name, words) in enumerate(images):
-        assert (index.name(position), plain(index.instances(position))) == (name, plain(words))
+    images = [Labels(f"{n}.jpg", [word(line) for line in range(rng.integers(4))], "a.txt", n + 1) for n in range(100)]
+    assert list(map(plain, index_of(images))) == list(map(plain, images))
 
 
 def test_changing_a_record_leaves_the_index_alone():
-    index = LabelIndex([("a.jpg", [Instance(np.ones((4, 2), np.float32))])])
-    index.instances(0)[0].polygon[:] = 0
-    assert index.instances(0)[0].polygon.all()
+    index = index_of([Labels("a.jpg", [Instance(np.ones((4, 2), np.float32))])])
+    index[0].instances[0].polygon[:] = 0
+    assert index[0].instances[0].polygon.all()
 
 
-def test_a_word_takes_little_more_memory_than_its_coordinates():
-    tracemalloc.start()
-    try:
-        index = LabelIndex(
-            (f"{number}.jpg", [Instance(np.ones((4, 2), np.float32), text="EXIT") for _ in range(10)])
-            for number in range(500)
-        )
-        held, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert held / (10 * len(index)) < 64
+def test_a_large_index_is_cached_until_the_labels_or_the_images_change(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write_image(tmp_path / "set/a.jpg")
+    labels = tmp_path / "set/Label.txt"
+
+    def label(x):
+        words = [{"points": [[x, 2], [9, 2], [9, 9]], "transcription": "a" * MIN_CACHED_BYTES}]
+        labels.write_text(f"a.png\t{json.dumps(words)}")
+
+    def opened():
+        entry = open_source(Source(type="TextDataset", path=str(labels)), "data.train").entry(0)
+        [cached] = (tmp_path / "cache").rglob("*.index")
+        return entry.name, entry.instances[0].polygon[0, 0], cached.stat().st_mtime_ns
+
+    label(1)
+    assert opened() == opened()
+    label(2)
+    assert opened()[:2] == ("a.jpg", 2)
+    write_image(tmp_path / "set/a.png")
+    assert opened()[:2] == ("a.png", 2)

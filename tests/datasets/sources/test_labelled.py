@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from psenet.configs.schema.data import DataConfig, EvalData, Source, TrainData
-from psenet.datasets.files import folder_files
 from psenet.datasets.sources import open_source, open_split
-from psenet.datasets.sources.labelled import locate
+from psenet.datasets.sources.location import locate
 from psenet.errors import ConfigError, DataError
 
 TRAIN, TEST = 50, 200  # the shade of each split's images
@@ -130,7 +129,7 @@ def test_the_originals_layout_is_found(tmp_path, monkeypatch, root):
         (Source(type="PSENET_IC15", split="val"), r"data\.train\.split: .* no 'val' split"),
         (Source(type="TextDataset"), r"data\.train\.path is not set"),
         (Source(type="TextDataset", path="gone"), r"data\.train\.path: .*gone does not exist"),
-        (Source(type="TextDataset", path="."), r"found no label files.*gt_<image>\.txt"),
+        (Source(type="TextDataset", path="."), r"(?s)found no label files.*gt_<image>\.txt"),
     ],
 )
 def test_missing_data_gives_the_place_and_the_remedy(tmp_path, monkeypatch, source, message):
@@ -221,7 +220,7 @@ def test_chinese_names_need_no_utf8_locale(tmp_path):
 def test_icdar_2015_has_its_published_counts(shared, folder, counts):
     labels = shared / f"data/ICDAR2015/Challenge4/ch4_{folder}_localization_transcription_gt"
     location = locate(Source(type="TextDataset", path=str(labels)), "data")
-    assert location.images.name == f"ch4_{folder}_images"
-    images = list(location.format.read_all(folder_files(labels)))
+    assert location.images.root.name == f"ch4_{folder}_images"
+    images = list(location.reading)
     ignored = [word.ignore for image in images for word in image.instances]
     assert (len(images), len(ignored), sum(ignored)) == counts

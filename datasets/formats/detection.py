@@ -1,0 +1,80 @@
+"""Tells the format of some files from their content. Where two readings fit, the user has to choose."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from psenet.datasets.files import File
+from psenet.datasets.formats import FORMATS, known_formats
+from psenet.datasets.formats.labels import Format
+from psenet.datasets.formats.lines.format import LineFormat, first_lines
+from psenet.errors import DataError
+
+_FILES_TO_SAMPLE = 100
+_LINE_FORMATS = [format for format in FORMATS.values() if isinstance(format, LineFormat)]
+
+
+def choose_labels(files: Sequence[File], name: str | None, place: str, setting: str) -> tuple[Format, list[File]]:
+    """The format called `name`, or else the only one that fits, and those of the files that it is to read.
+
+    For messages, `place` is where the files are, and `setting` is how the user names a format.
+    """
+    format = _detect(files, place, setting) if name is None else _named(name, setting)
+    chosen = list(files) if len(files) == 1 and name else [file for file in files if format.owns(file)]
+    if not format.per_image and len(chosen) > 1:
+        chosen = [file for file in chosen if format.recognises(file)]
+        if len(chosen) > 1:  # most likely the splits of a set, which must not be mixed
+            listed = "".join(f"\n  {file.place}" for file in chosen)
+            raise DataError(f"{place} has several {format.title} label files. Give one of them:{listed}")
+    return format, chosen
+
+
+def fitting_formats(files: Sequence[File]) -> list[Format]:
+    rivals = [format for format in _LINE_FORMATS if format.typical]
+    others = [format for format in FORMATS.values() if format not in rivals]
+    fitting = [format for format in others if any(map(format.recognises, _sample(files, format)))]
+    sample = [file for file in _sample(files, rivals[0]) if not any(other.recognises(file) for other in fitting)]
+    best = _best_readings(rivals, [line for file in sample for line in first_lines(file)])
+    if best or fitting:
+        return [*best, *fitting]
+    return [rivals[0]] if any(map(rivals[0].recognises, sample)) else []  # empty or broken, but named as labels
+
+
+def _best_readings(rivals: Sequence[LineFormat], lines: Sequence[str]) -> list[LineFormat]:
+    """These formats share file names, and parse many of each other's lines. The most typical lines win."""
+    votes = [sum(map(format.claims, lines)) for format in rivals]
+    best = [format for format, count in zip(rivals, votes, strict=True) if count == max(votes) > 0]
+    return best[:1] + [other for other in best[1:] if not all(_agree(best[0], other, line) for line in lines)]
+
+
+def _agree(first: LineFormat, second: LineFormat, line: str) -> bool:
+    if not (first.claims(line) or second.claims(line)):
+        return True
+    ours, theirs = first.try_parse(line), second.try_parse(line)
+    if ours is None or theirs is None:
+        return False
+    return ours.ignore == theirs.ignore and np.array_equal(ours.polygon, theirs.polygon)
+
+
+def _sample(files: Sequence[File], format: Format) -> list[File]:
+    owned = [file for file in files if format.owns(file)]
+    return owned[:: len(owned) // _FILES_TO_SAMPLE + 1]
+
+
+def _named(name: str, setting: str) -> Format:
+    if name.lower() not in FORMATS:
+        raise DataError(f"{setting}: there is no format {name!r}. {known_formats()}")
+    return FORMATS[name.lower()]
+
+
+def _detect(files: Sequence[File], place: str, setting: str) -> Format:
+    fitting = fitting_formats(files)
+    if not fitting:
+        raise DataError(
+            f"{place} holds no labels in a known format. Check the path, or name the format with {setting} "
+            f"to see what is wrong with them. {known_formats()}"
+        )
+    if len(fitting) > 1:
+        listed = "".join(f"\n  {format.name:<11}{format.looks_like}" for format in fitting)
+        raise DataError(f"{place}: the labels fit more than one format. Name theirs with {setting}:{listed}")
+    return fitting[0]

@@ -1,0 +1,64 @@
+"""PaddleOCR and PPOCRLabel: one file, with a line `imgs/a.jpg<TAB>[{"transcription": ..., "points": ...}]` an image."""
+
+import re
+from typing import Any
+
+from psenet.datasets.files import File
+from psenet.datasets.formats.documents.values import (
+    member,
+    parse_each,
+    parse_json,
+    polygon_of,
+    text_of,
+)
+from psenet.datasets.formats.labels import (
+    IGNORED_TEXT,
+    Format,
+    LabelError,
+    Reading,
+    gather,
+    image_path,
+)
+from psenet.datasets.formats.text import parse_lines, read_start, unquote
+from psenet.datasets.problems import Problem
+from psenet.datasets.records import Instance
+
+#: Editors turn the tab into spaces, and a path may hold both spaces and brackets.
+_WORDS_START = re.compile(r'[\t ,;]"?\[\s*(\{|\]"?\s*$)', re.MULTILINE)
+
+
+def _recognises(file: File) -> bool:
+    start = read_start(file)
+    return bool(_WORDS_START.search(start)) and "points" in start and not start.lstrip().startswith("{")
+
+
+def _read(file: File) -> Reading:
+    for parsed in parse_lines(file, _parse_line):
+        if isinstance(parsed, Problem):
+            yield parsed
+        else:
+            line, (image, words) = parsed
+            yield from gather(image, parse_each(words, _parse_word, "words", file, line), file, line)
+
+
+def _parse_line(line: str) -> tuple[str, list[Any]]:
+    if not (start := _WORDS_START.search(line)):
+        raise LabelError("expected an image's path, a tab and a JSON list")
+    return image_path(unquote(line[: start.start()].rstrip(",; "))), parse_json(unquote(line[start.start() + 1 :]))
+
+
+def _parse_word(word: Any) -> Instance:
+    polygon, text = polygon_of(member(word, "points")), text_of(word, "transcription")
+    return Instance(polygon, text == IGNORED_TEXT, text)  # PPOCRLabel's "difficult" is about recognition
+
+
+FORMAT = Format(
+    name="paddleocr",
+    title="PaddleOCR",
+    looks_like='one text file with lines of IMAGE<TAB>[{"transcription": ..., "points": ...}]',
+    suffixes=(".txt", ".tsv"),
+    per_image=False,
+    upright=True,
+    recognises=_recognises,
+    read=_read,
+)

@@ -1,0 +1,102 @@
+"""Parses JSON, and takes values of the expected kind out of it."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psenet.datasets.files import File
+from psenet.datasets.formats.labels import LabelError, shown, to_polygon
+from psenet.datasets.formats.text import read_start
+from psenet.datasets.limits import MAX_COORDINATE, MAX_JSON_DEPTH
+from psenet.datasets.problems import Problem
+
+T = TypeVar("T")
+
+#: The closing quote is optional, so that an unfinished string is scanned only once.
+_STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"?'
+#: What editing by hand, or printing a Python list, leaves in a file.
+_SLIPS = re.compile(rf"{_STRING}|,(?=\s*[\]}}])|True|False|None")
+_MENDED = {",": "", "True": "true", "False": "false", "None": "null"}
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_WORDING: dict[type, str] = {list: "a list", dict: "an object"}
+
+
+def parse_json(text: str) -> Any:
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH and (depth := _depth(text)) > MAX_JSON_DEPTH:
+        raise LabelError(f"expected JSON nested at most {MAX_JSON_DEPTH} deep, found {depth:,}")
+    try:
+        try:
+            return json.loads(text, strict=False)
+        except json.JSONDecodeError:
+            return json.loads(_SLIPS.sub(lambda found: _MENDED.get(found[0], found[0]), text), strict=False)
+    except json.JSONDecodeError as error:
+        raise LabelError(f"this is not valid JSON ({error.msg}: column {error.colno})", error.lineno) from None
+    except ValueError:
+        raise LabelError("this JSON holds a number with thousands of digits") from None
+
+
+def has_key(*keys: str) -> Callable[[File], bool]:
+    """Recognises a JSON file by a key near its start."""
+    pattern = re.compile(rf'"({"|".join(keys)})"\s*:')
+    return lambda file: file.name.lower().endswith(".json") and bool(pattern.search(read_start(file)))
+
+
+def member(holder: Any, key: str, kind: type = object) -> Any:
+    if not isinstance(holder, dict) or key not in holder:
+        raise LabelError(f"expected an object with {key!r}, found {shown(holder)}")
+    if not isinstance(holder[key], kind):
+        raise LabelError(f"expected {key!r} to be {_WORDING[kind]}, found {shown(holder[key])}")
+    return holder[key]
+
+
+def text_of(holder: dict[str, Any], *keys: str) -> str:
+    return next((str(holder[key]) for key in keys if holder.get(key) is not None), "")
+
+
+def flag_of(holder: dict[str, Any], key: str) -> bool:
+    if (value := holder.get(key)) not in (None, False, True):
+        raise LabelError(f"expected {key!r} to be true or false, found {shown(value)}")
+    return bool(value)
+
+
+def polygon_of(points: Any) -> NDArray[np.float32]:
+    """From `[[x, y], ...]` or `[x, y, ...]`."""
+    try:
+        if isinstance(points, list) and all(isinstance(point, list) for point in points):
+            return to_polygon([value for x, y in points for value in (x, y)])
+        if isinstance(points, list):
+            return to_polygon(points)
+    except LabelError:
+        raise
+    except (TypeError, ValueError):
+        pass
+    raise LabelError(f"expected points as [[x, y], ...] within {MAX_COORDINATE:,} pixels, found {shown(points)}")
+
+
+def box_of(holder: Any) -> list[float]:
+    """The four numbers under `bbox`, whose meaning differs between formats."""
+    numbers = polygon_of(member(holder, "bbox")).ravel().tolist()
+    if len(numbers) != 4:
+        raise LabelError(f"expected 4 numbers in 'bbox', found {len(numbers)}")
+    return numbers
+
+
+def parse_each(
+    items: Iterable[Any], parse: Callable[[Any], T], name: str, file: File, line: int | None = None
+) -> Iterator[T | Problem]:
+    """Parses the items of the list called `name`. JSON is often one line, so a problem names the item."""
+    for position, item in enumerate(items):
+        try:
+            yield parse(item)
+        except LabelError as error:
+            yield Problem(file.place, line, f"{name}[{position}]: {error}. Mend or remove it.")
+
+
+def _depth(text: str) -> int:
+    brackets = re.sub(_STRING, "", text).encode(errors="ignore").translate(None, _ALL_BUT_BRACKETS)
+    opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"[{"))
+    return int(np.cumsum(2 * opens.astype(np.int8) - 1, dtype=np.int32).max(initial=0))

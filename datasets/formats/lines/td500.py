@@ -1,0 +1,25 @@
+"""MSRA-TD500: a line `index difficult x y width height radians` for each word, turned about its centre."""
+
+import numpy as np
+
+from psenet.datasets.formats.labels import LabelError, box, shown, to_polygon
+from psenet.datasets.formats.lines.fields import numbers_and_rest
+from psenet.datasets.formats.lines.format import line_format
+from psenet.datasets.records import Instance
+
+
+def _parse(line: str) -> Instance:
+    (_, difficult, x, y, width, height, radians), rest = numbers_and_rest(line, 7, "numbers")
+    if rest:
+        raise LabelError(f"expected 7 numbers and no more, found {shown(rest)} after them")
+    if difficult not in (0, 1) or abs(radians) > 2 * np.pi:
+        raise LabelError(f"expected a flag of 0 or 1 and an angle in radians, found {difficult:g} and {radians:g}")
+    corners = box(x, y, x + width, y + height)
+    centre, cos, sin = corners.mean(axis=0), np.cos(radians), np.sin(radians)
+    turned = (corners - centre) @ np.array([(cos, sin), (-sin, cos)]) + centre
+    return Instance(to_polygon(turned.ravel().tolist()), ignore=bool(difficult))
+
+
+FORMAT = line_format(
+    "td500", "MSRA-TD500", "<image>.gt with lines of index difficult x y width height radians", _parse, None, (".gt",)
+)

@@ -1,0 +1,54 @@
+"""What can be wrong with data, and how much of it a run will bear."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from psenet.errors import DataError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something wrong in a file. `line` counts from 1, and `message` gives the value and the remedy."""
+
+    file: str
+    line: int | None
+    message: str
+    #: Whether it stops training. Otherwise it is a warning.
+    fatal: bool = True
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}:{self.line}"
+        return f"{place}: {self.message}"
+
+    def record(self, per_image: bool) -> object:
+        """What the problems of one record have in common, where each image has a label file or all share one."""
+        return self.file if per_image else (self.file, self.line or self.message)
+
+
+def without_problems(entries: Iterable[T | Problem]) -> Iterator[T]:
+    """Passes entries on, and raises `DataError` at the first fatal problem."""
+    for entry in entries:
+        if not isinstance(entry, Problem):
+            yield entry
+        elif entry.fatal:
+            raise DataError(str(entry))
+
+
+def too_many(bad: int, total: int) -> bool:
+    """Whether skipping would hide a broken data set: over a tenth of it, or a quarter of a very small one."""
+    return bad > max(total / 10, min(10, total / 4), 1)
+
+
+def way_out(key: str) -> str:
+    """Follows the first bad record of the section `key`."""
+    return f"`psenet check` lists every problem, and -o {key}.on_error=skip goes on without such images."
+
+
+def giving_up(key: str, bad: int, total: int, example: object) -> str:
+    return (
+        f"{key}: {bad:,} of {total:,} records are bad, which is too many to skip. "
+        f"`psenet check` lists them all. One is {example}"
+    )

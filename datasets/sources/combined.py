@@ -1,0 +1,98 @@
+"""Records made of other records: a section's `limit`, `holdout` and `sources`."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psenet.datasets.records import Entry, Records
+from psenet.errors import DataError
+
+#: Keeps this random stream apart from those of the sample order, which count up from 0.
+_HOLDING_OUT = 100
+
+
+class Selection(Records):
+    """Some of `records`, at rising `indices`. `wording` goes before their description, and `tag` into the digest."""
+
+    def __init__(self, records: Records, indices: NDArray[np.integer], wording: str, tag: str) -> None:
+        self._records, self._indices, self._wording, self._tag = records, indices, wording, tag
+        self.format, self.problems, self.stored = records.format, records.problems, records.stored
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def entry(self, index: int) -> Entry:
+        return self._records.entry(int(self._indices[index]))
+
+    def name(self, index: int) -> str:
+        return self._records.name(int(self._indices[index]))
+
+    def describe(self) -> str:
+        return f"{self._wording} {self._records.describe()}"
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self._records.fingerprint()}{self._tag}".encode()).hexdigest()
+
+    def weights(self) -> tuple[tuple[int, float], ...]:
+        lengths, weights = zip(*self._records.weights(), strict=True)
+        counts = np.diff(np.searchsorted(self._indices, np.cumsum(lengths)), prepend=0).tolist()
+        return tuple((count, weight) for count, weight in zip(counts, weights, strict=True) if count)
+
+
+def first(records: Records, limit: int | None) -> Records:
+    if limit is None or limit >= len(records):
+        return records
+    return Selection(records, np.arange(limit), f"the first {limit:,} of", f"[:{limit}]")
+
+
+def hold_out(records: Records, share: float, seed: int) -> tuple[Records, Records]:
+    """The records to train on, and those to validate on. Each side gets at least one."""
+    if len(records) < 2:
+        raise DataError(f"data.train.holdout is {share}, but there is only one image. Add images, or set it to 0.")
+    count = min(max(round(share * len(records)), 1), len(records) - 1)
+    held = np.random.default_rng((seed, _HOLDING_OUT)).permutation(len(records)) < count
+    return (
+        Selection(records, np.flatnonzero(~held), f"{len(records) - count:,} of", f" without {count} by {seed}"),
+        Selection(records, np.flatnonzero(held), f"{count:,} held out of", f" only {count} by {seed}"),
+    )
+
+
+class Mix(Records):
+    """Several sources one after another, each with its weight."""
+
+    def __init__(self, parts: Sequence[tuple[Records, float]]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(len(records) for records, _ in parts)]
+        self.format = "+".join(dict.fromkeys(records.format for records, _ in parts))
+        self.problems = [problem for records, _ in parts for problem in records.problems]
+        self.stored = all(records.stored for records, _ in parts)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def entry(self, index: int) -> Entry:
+        records, position = self._find(index)
+        return records.entry(position)
+
+    def name(self, index: int) -> str:
+        records, position = self._find(index)
+        return records.name(position)
+
+    def describe(self) -> str:
+        parts = (f"{part.describe()}{f', with weight {weight:g}' * (weight != 1)}" for part, weight in self._parts)
+        return f"{len(self):,} images from several sources: {'; '.join(parts)}"
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(" ".join(records.fingerprint() for records, _ in self._parts).encode()).hexdigest()
+
+    def weights(self) -> tuple[tuple[int, float], ...]:
+        return tuple((len(records), weight) for records, weight in self._parts if len(records))
+
+    def _find(self, index: int) -> tuple[Records, int]:
+        index = range(len(self))[index]
+        part = bisect_right(self._starts, index) - 1
+        return self._parts[part][0], index - self._starts[part]

@@ -1,0 +1,179 @@
+"""A whole data set in one LMDB file, with the images as they were encoded. docs/data.md gives the layout."""
+
+import json
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import lmdb
+
+from psenet.datasets.images import encode_png, read_encoded
+from psenet.datasets.loading.lmdb_sharing import open_shared
+from psenet.datasets.records import Entry, Records
+from psenet.datasets.sources.index import Labels
+from psenet.datasets.sources.skipping import Failures, describe_failure
+from psenet.errors import DataError, StorageError
+
+FORMAT_VERSION = 1
+
+_SUMMARY = b"psenet-pack"
+_BATCH_BYTES = 2**24
+#: Windows makes the file as large as the map, so the map grows with the data, by this much at a time.
+_MAP_STEP = 2**24
+_REMAKE = "Make it again with `psenet pack`."
+
+
+def is_pack(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".lmdb"
+
+
+class Pack(Records):
+    """Read-only and lock-free, so it writes nothing and any number of processes may read it."""
+
+    format = "pack"
+    stored = True
+
+    def __init__(self, path: str | Path, exif: str | None = None) -> None:
+        self._path, self._exif = Path(path).expanduser(), exif
+        self._environment = _open(self._path)
+        self._summary = self._read_summary()
+
+    def __len__(self) -> int:
+        return self._summary["count"]
+
+    def entry(self, index: int) -> Entry:
+        upright, labels = self._labels(index)
+        upright = upright if self._exif is None else self._exif == "apply"
+        return Entry(labels.name, self._get(self._key(index, b"image")), labels.instances, upright, str(self._path))
+
+    def name(self, index: int) -> str:
+        return self._labels(index)[1].name
+
+    def describe(self) -> str:
+        return f"{len(self):,} images in the pack {self._path}"
+
+    def fingerprint(self) -> str:
+        return self._summary["fingerprint"]
+
+    def _key(self, index: int, part: bytes) -> bytes:
+        return _key(range(len(self))[index], part)
+
+    def _labels(self, index: int) -> tuple[bool, Labels]:
+        data = self._get(self._key(index, b"labels"))
+        try:
+            return bool(data[0]), Labels.decode(data[1:])
+        except (ValueError, struct.error) as error:
+            raise DataError(f"{self._path}: the labels of record {index} are damaged. {_REMAKE}") from error
+
+    def _get(self, key: bytes) -> bytes:
+        try:
+            with self._environment.begin() as transaction:
+                value = transaction.get(key)
+        except lmdb.Error as error:
+            raise DataError(f"{self._path}: the pack is damaged ({error}). {_REMAKE}") from error
+        if not value:
+            raise _not_a_pack(self._path, f"it has no key {key.decode()}")
+        return value
+
+    def _read_summary(self) -> dict[str, Any]:
+        try:
+            summary = json.loads(self._get(_SUMMARY))
+            if (version := summary["format_version"]) > FORMAT_VERSION:
+                raise DataError(
+                    f"{self._path}: the pack has format version {version}, and this psenet reads up to "
+                    f"{FORMAT_VERSION}. Upgrade psenet, or pack the source again with this one."
+                )
+            return {"count": int(summary["count"]), "fingerprint": str(summary["fingerprint"])}
+        except (ValueError, KeyError, TypeError) as error:
+            raise DataError(f"{self._path}: the pack's summary is damaged. {_REMAKE}") from error
+
+
+def write_pack(records: Records, indices: Iterable[int], path: Path, failures: Failures | None = None) -> None:
+    """`indices` counts through the records, perhaps behind a progress bar. `path` appears whole or not at all.
+
+    With `failures`, a record that cannot be read is told to them, and keeps its place as one that cannot be
+    decoded. Training then skips the same records as it does in the source.
+    """
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.part")
+    summary = {"format_version": FORMAT_VERSION, "count": len(records), "fingerprint": records.fingerprint()}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with lmdb.open(str(unfinished), map_size=_MAP_STEP, subdir=False, lock=False, sync=False) as environment:
+                for batch in _batches(records, indices, failures):
+                    _append(environment, batch)
+                _append(environment, [(_SUMMARY, json.dumps(summary).encode())])
+                environment.sync(True)
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+    except (OSError, lmdb.Error) as error:
+        raise StorageError(f"{path}: cannot write the pack ({error}). Make room, or choose another place.") from error
+
+
+def _key(index: int, part: bytes) -> bytes:
+    return b"%010d/%s" % (index, part)
+
+
+def _batches(
+    records: Records, indices: Iterable[int], failures: Failures | None
+) -> Iterator[list[tuple[bytes, bytes]]]:
+    batch, size = [], 0
+    for index in indices:
+        try:
+            entry = records.entry(index)
+            image = _encoded(entry)
+        except Exception as error:  # a user's class may raise anything
+            fault = describe_failure(records.name(index), error)
+            if failures is None:
+                raise DataError(f"{fault}\nMend it, or set on_error=skip in its section.") from error
+            failures.add(index, fault, among=len(records))
+            entry = Entry(records.name(index), image := b"unreadable", ())
+        labels = bytes([entry.upright]) + Labels(entry.name, entry.instances).encode()
+        batch += [(_key(index, b"image"), image), (_key(index, b"labels"), labels)]
+        if (size := size + len(image) + len(labels)) >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _encoded(entry: Entry) -> bytes:
+    if isinstance(entry.image, Path):
+        return read_encoded(entry.image)
+    return entry.image if isinstance(entry.image, bytes) else encode_png(entry.image)
+
+
+def _append(environment: Any, items: list[tuple[bytes, bytes]]) -> None:
+    while True:
+        try:
+            with environment.begin(write=True) as transaction:
+                transaction.cursor().putmulti(items, append=True)
+            return
+        except lmdb.MapFullError:
+            environment.set_mapsize(environment.info()["map_size"] + _MAP_STEP)
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise (
+            _not_a_pack(path, "it is a folder")
+            if path.exists()
+            else DataError(f"{path.absolute()} does not exist. Check the path.")
+        )
+    try:
+        environment = open_shared(path, subdir=False, readonly=True, lock=False, readahead=False)
+        needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+    except lmdb.Error as error:
+        raise _not_a_pack(path, str(error).removeprefix(f"{path}: ")) from error
+    if (size := path.stat().st_size) < needed:  # reading past the end of a map would kill the process
+        raise DataError(f"{path}: the pack has {size:,} of its {needed:,} bytes. Copy it again.")
+    return environment
+
+
+def _not_a_pack(path: Path, reason: str) -> DataError:
+    return DataError(
+        f"{path} is not a whole pack ({reason}). Make one with `psenet pack`, "
+        "or read an LMDB of another layout with a module:Class of your own."
+    )

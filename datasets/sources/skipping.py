@@ -1,0 +1,54 @@
+"""`on_error=skip`, for records that fail only when they are loaded."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from psenet.datasets.problems import giving_up, too_many
+from psenet.datasets.records import Instance, Record, Records
+from psenet.datasets.sources.combined import Selection
+from psenet.datasets.sources.custom import describe_exception
+from psenet.errors import DataError
+
+
+def describe_failure(name: str, error: Exception) -> str:
+    return str(error) if isinstance(error, DataError) else f"{name}: loading it raised {describe_exception(error)}"
+
+
+class Failures:
+    """Tells of each bad record of the section `key` once, and gives up when there are too many."""
+
+    def __init__(self, key: str, notify: Callable[[str], None]) -> None:
+        self._key, self._notify = key, notify
+        self._bad: set[int] = set()
+
+    def add(self, index: int, fault: str, among: int) -> None:
+        if index not in self._bad:
+            self._bad.add(index)
+            if too_many(len(self._bad), among):
+                raise DataError(giving_up(self._key, len(self._bad), among, fault))
+            self._notify(f"Skipped in {self._key}: {fault}")
+
+
+class BlankOnError(Selection):
+    """For evaluation, where a replacement would count twice. A bad record becomes a blank, ignored image."""
+
+    def __init__(self, records: Records, key: str, notify: Callable[[str], None]) -> None:
+        super().__init__(records, np.arange(len(records)), "", "")
+        self._failures = Failures(key, notify)
+
+    def __getitem__(self, index: int) -> Record:
+        name = self.name(index)
+        try:
+            return super().__getitem__(index)
+        except Exception as error:
+            self._failures.add(index, describe_failure(name, error), among=len(self))
+        # Whatever a model finds in it falls into the one ignored region, and so counts for nothing.
+        everywhere = Instance(np.array([(-99, -99), (99, -99), (99, 99), (-99, 99)], np.float32), ignore=True)
+        return Record(name, np.zeros((32, 32, 3), np.uint8), (everywhere,))
+
+    def describe(self) -> str:
+        return self._records.describe()
+
+    def fingerprint(self) -> str:
+        return self._records.fingerprint()

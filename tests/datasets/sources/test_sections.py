@@ -1,0 +1,135 @@
+"""Several sources, a held-out share, EXIF, and `on_error`."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+import psenet
+from psenet.configs.loader import DataOptions, load_with_data
+from psenet.datasets.loading.order import SampleOrder
+from psenet.datasets.loading.training import TrainingSamples, collate, reporting_skips
+from psenet.datasets.sources import open_split
+from psenet.errors import ConfigError, DataError
+from tests.label_files import label_file, write_set
+from tests.runs import TINY, column, train_here
+
+
+def data_of(path, *overrides):
+    return load_with_data(TINY, overrides, DataOptions(train=path)).data
+
+
+def names(records):
+    return [records.name(index) for index in range(len(records))]
+
+
+def one_epoch(data, said):
+    count, samples = len(open_split(data, "train", 0)), TrainingSamples(data, 0)
+    batches = (
+        collate([samples[draw] for draw in draws]) for draws in SampleOrder(count, 4, 0).batches(range(2 * count // 4))
+    )
+    return [name for batch in reporting_skips(batches, count, said.append) for name in batch["names"]]
+
+
+def test_weights_repeat_a_source_or_take_a_fresh_share_of_it(tmp_path):
+    sources = [
+        {"type": "TextDataset", "path": write_set(tmp_path, 4), "weight": 2},
+        {"type": "GeneratedText", "length": 40, "weight": 0.25},
+    ]
+    config = psenet.load_config(TINY, {"data.train.sources": sources})
+    assert psenet.load_config(config) == config
+    records = open_split(config.data, "train", 0)
+    order = SampleOrder(len(records), 6, 0, records.weights())
+    first, second = (Counter(records.name(index) for index in order.epoch(epoch)) for epoch in (0, 1))
+    assert [first[f"{number}.png"] for number in range(4)] == [2] * 4
+    assert (len(first), first.total(), order.steps_per_epoch) == (14, 18, 3)
+    assert first != second
+
+
+def test_one_unweighted_source_is_a_plain_permutation():
+    expected = np.random.default_rng((3, 0, 5)).permutation(50)
+    np.testing.assert_array_equal(SampleOrder(50, 5, 3, ((50, 1.0),)).epoch(5), expected)
+
+
+def test_a_holdout_is_seeded_and_never_trained_on():
+    sources = [{"type": "GeneratedText", "length": 20, "split": split, "weight": 2} for split in ("train", "test")]
+    data = psenet.load_config(TINY, {"data.train.sources": sources, "data.train.holdout": 0.25}).data
+    train, val = (open_split(data, split, 0) for split in ("train", "val"))
+    assert (len(train), len(val), len({*names(train), *names(val)})) == (30, 10, 40)
+    assert names(open_split(data, "val", 0)) == names(val) != names(open_split(data, "val", 1))
+    assert sorted(SampleOrder(30, 5, 0, train.weights()).epoch(0)) == sorted([*range(30)] * 2)
+
+
+def test_data_keeps_holdout_and_on_error_and_val_replaces_the_holdout():
+    config = psenet.load_config(TINY, ["data.train.holdout=0.2", "data.train.on_error=skip", "data.val.short_size=96"])
+    data = load_with_data(config, [], DataOptions(train="mine")).data
+    assert (data.train.holdout, data.train.on_error, data.val.short_size) == (0.2, "skip", 96)
+    data = load_with_data(config, [], DataOptions(val="held")).data
+    assert (data.train.holdout, data.val.path) == (0, "held")
+    assert psenet.load_config(config, ["data.train.holdout=0"]).data.val is None
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train.holdout=0.1", "data.val has a source of its own"),
+        ("data.train.sources=[]", "sources is empty"),
+        ("data.train.sources=[{type: TextDataset}]", r"sources\.0\.path is missing"),
+        ("data.val.sources=[{type: GeneratedText, weight: 2}]", "only training has weights"),
+    ],
+)
+def test_sections_that_contradict_themselves_are_refused(override, message):
+    with pytest.raises(ConfigError, match=message):
+        psenet.load_config("quickstart", [override])
+
+
+@pytest.mark.parametrize(
+    ("format", "exif", "height"),
+    [("icdar2015", None, 64), ("icdar2015", "apply", 96), ("labelme", None, 96), ("labelme", "ignore", 64)],
+)
+def test_exif_follows_the_format_unless_it_is_set(tmp_path, format, exif, height):
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (96, 64)).save(tmp_path / "a.JPG", exif=tags)
+    name, content = label_file(format)
+    (tmp_path / name).write_bytes(content)
+    assert len(open_split(data_of(tmp_path, f"data.train.exif={exif}"), "train", 0)[0].image) == height
+
+
+def test_an_image_with_a_broken_line_stops_the_run_or_is_left_out_whole(tmp_path):
+    (write_set(tmp_path) / "gt_3.txt").write_text("1,2,9,2,9,6,1,6,A\n1,2,3\n")
+    with pytest.raises(DataError, match=r"gt_3\.txt:2: .*psenet check.*data\.train\.on_error=skip"):
+        open_split(data_of(tmp_path), "train", 0)
+    data = data_of(tmp_path, "data.train.on_error=skip")
+    assert names(open_split(data, "train", 0)) == [f"{number}.png" for number in range(8) if number != 3]
+    for number in range(3):
+        (tmp_path / f"{number}.png").unlink()
+    with pytest.raises(DataError, match="4 of 8 records are bad"):
+        open_split(data, "train", 0)
+
+
+def test_an_unreadable_image_stops_the_run_or_is_replaced_alike_each_time_and_told_once(tmp_path):
+    (write_set(tmp_path) / "3.png").write_bytes(b"damaged")
+    with pytest.raises(DataError, match=r"3\.png: cannot decode.*on_error=skip"):
+        one_epoch(data_of(tmp_path), [])
+    data, said = data_of(tmp_path, "data.train.on_error=skip"), []
+    loaded = one_epoch(data, said)
+    assert (len(loaded), "3.png" in loaded, len(said)) == (16, False, 1)
+    assert loaded == one_epoch(data, [])
+    for number in range(3):
+        (tmp_path / f"{number}.png").write_bytes(b"damaged")
+    with pytest.raises(DataError, match="too many to skip"):
+        one_epoch(data, [])
+
+
+def test_training_and_validation_go_on_past_bad_images(tmp_path):
+    section = {"type": "TextDataset", "path": str(write_set(tmp_path / "set", 12)), "holdout": 0.5, "on_error": "skip"}
+    override = f"data.train={section | {'short_size': 64, 'img_size': 64}}"
+    data = psenet.load_config(TINY, [override]).data
+    bad = [open_split(data, split, 0).name(0) for split in ("train", "val")]
+    for name in bad:
+        (tmp_path / "set" / name).write_bytes((tmp_path / "set" / name).read_bytes()[:200])
+    said = train_here(tmp_path / "run", override, "train_cfg.epoch=2")
+    assert [said.count(f"{name}: cannot decode") for name in bad] == [1, 1]
+    assert column(tmp_path / "run", "split", "eval") == ["val"]

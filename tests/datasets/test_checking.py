@@ -1,0 +1,121 @@
+import json
+import struct
+import zlib
+from pathlib import Path
+
+import pytest
+from PIL import ExifTags, Image
+
+from psenet.configs.loader import DataOptions, load_with_data
+from psenet.datasets.images import read_image
+from psenet.launcher.commands import main
+from psenet.launcher.training.preflight import inspect_data
+from tests.label_files import label_file, write_image, write_set
+from tests.runs import TINY, snapshot
+
+
+@pytest.fixture
+def check(capsys):
+    def run(*arguments):
+        code = main(["check", *map(str, arguments), "--json"])
+        report = json.loads(capsys.readouterr().out)
+        problems = {(Path(item["file"]).name, item["line"]): item["message"] for item in report["problems"]}
+        return code, report, problems
+
+    return run
+
+
+def test_clean_labels_are_counted_and_nothing_is_written_beside_them(tmp_path, check):
+    before = snapshot(write_set(tmp_path, 3))
+    code, report, problems = check(tmp_path)
+    assert (code, problems, snapshot(tmp_path)) == (0, {}, before)
+    assert [report[key] for key in ("format", "images", "instances", "ignored")] == ["icdar2015", 3, 6, 3]
+    assert report["text_height"] == [20, 20, 20]
+
+
+def test_every_problem_is_listed_with_its_place(tmp_path, check):
+    lines = ["1,2,3", "5,5,5,5,5,5,5,5,DOT", "", "0,0,40,20,40,0,0,20,BOW", "0,0,400,0,400,20,0,20,OUT", "x"]
+    (write_set(tmp_path) / "gt_0.txt").write_text("\n".join(lines))
+    (tmp_path / "1.png").unlink()
+    (tmp_path / "2.png").write_bytes((tmp_path / "2.png").read_bytes()[:200])
+    huge = b"IHDR" + struct.pack(">2I5B", 50_000, 50_000, 8, 2, 0, 0, 0)
+    image = (tmp_path / "3.png").read_bytes()
+    (tmp_path / "3.png").write_bytes(image[:12] + huge + struct.pack(">I", zlib.crc32(huge)) + image[33:])
+    code, _, problems = check(tmp_path)
+    expected = {
+        ("gt_0.txt", 1): "expected 8 coordinates",
+        ("gt_0.txt", 2): "has no area",
+        ("gt_0.txt", 4): "crosses itself",
+        ("gt_0.txt", 5): "outside the 96x64 image",
+        ("gt_0.txt", 6): "expected 8 coordinates",
+        ("gt_1.txt", None): "there is no image",
+        ("2.png", None): "cannot decode",
+        ("3.png", None): "the limit is 160,000,000",
+    }
+    assert (code, problems.keys()) == (2, expected.keys())
+    assert all(words in problems[place] for place, words in expected.items())
+
+
+def test_with_skip_only_many_bad_records_are_an_error(tmp_path, check):
+    write_set(tmp_path)
+    for number, code in enumerate([0, 0, 2]):
+        (tmp_path / f"{number}.png").write_bytes(b"")
+        assert check(tmp_path, "-o", "data.train.on_error=skip")[0] == code
+
+
+def test_a_test_image_that_was_saved_again_is_a_duplicate(tmp_path, check):
+    train, val = write_set(tmp_path / "train"), write_set(tmp_path / "val", seed=100)
+    (val / "4.png").unlink()
+    Image.open(train / "6.png").save(val / "4.jpg", quality=95, subsampling=0)
+    code, _, problems = check(train, "--val", val)
+    assert (code, list(problems)) == (0, [("4.jpg", None)])
+    assert "6.png" in problems["4.jpg", None]
+
+
+def test_labels_that_only_fit_the_turned_picture_are_flagged(tmp_path, check):
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (64, 96)).save(tmp_path / "a.jpg", exif=tags)
+    (tmp_path / "gt_a.txt").write_bytes(label_file("icdar2015")[1])
+    assert "exif=apply" in check(tmp_path)[2]["gt_a.txt", None]
+    assert not check(tmp_path, "-o", "data.train.exif=apply")[2]
+
+
+def test_text_that_would_shrink_to_nothing_is_a_warning_in_check_and_in_training(tmp_path, check):
+    write_image(write_set(tmp_path, 1) / "0.png", size=(1000, 1000))
+    code, _, problems = check(TINY, "--data", tmp_path, "-o", "data.batch_size=1")
+    said = []
+    inspect_data(load_with_data(TINY, ["data.batch_size=1"], DataOptions(train=tmp_path)), said.append)
+    assert code == 0
+    assert "Raise data.train.short_size" in problems["data.train", None]
+    assert problems["data.train", None] in said[-1]
+    assert "less than one batch" in check(TINY, "--data", tmp_path)[2]["tiny.yaml", None]
+
+
+def test_what_cannot_be_opened_is_a_problem_too(tmp_path, check):
+    code, report, _ = check(tmp_path / "gone")
+    assert (code, report["images"]) == (2, 0)
+    assert "does not exist" in report["problems"][0]["message"]
+
+
+def test_pictures_stay_in_their_folder_and_show_the_words(tmp_path, check):
+    write_image(tmp_path / "a.png")
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/Label.txt").write_bytes(b"../" + label_file("paddleocr")[1])
+    check(tmp_path / "labels", "--draw", tmp_path / "out/画")
+    [picture] = (tmp_path / "out").rglob("*.png")
+    assert picture == tmp_path / "out/画/000000_a.png"
+    assert read_image(picture)[20 * 736 // 64, 500].tolist() == [0, 230, 0]
+
+
+def test_a_users_class_is_checked_without_paddle(tmp_path, python):
+    (tmp_path / "mine.py").write_text(
+        "import numpy\n"
+        "class Words:\n"
+        "    def __len__(self): return 8\n"
+        "    def __getitem__(self, i): return {'image': numpy.zeros((9, 9 // bool(i), 3), 'uint8'), 'polygons': []}"
+    )
+    script = "import sys; from psenet.launcher.commands import main; print(main(sys.argv[1:]), 'paddle' in sys.modules)"
+    output = python("-c", script, "check", TINY, "-o", "data.train={type: 'mine:Words'}").finish()
+    assert "error: mine:Words[0]: loading it raised ZeroDivisionError" in output
+    assert output.split()[-2:] == ["2", "False"]

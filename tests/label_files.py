@@ -1,0 +1,187 @@
+"""Writes labels in every format, and damages them, for the tests and the fuzzer."""
+
+import io
+import json
+import re
+
+import cv2
+import numpy as np
+from scipy.io import savemat
+
+from psenet.datasets.files import File
+from psenet.datasets.formats import FORMATS
+from psenet.datasets.formats.detection import choose_labels
+from psenet.datasets.problems import Problem
+from psenet.errors import DataError
+
+#: A word is left, top, right, bottom and its text.
+WORDS = [(10, 20, 88, 40, "出口"), (5, 45, 35, 60, "###")]
+#: These cannot mark a word as ignored.
+NEVER_IGNORED = ("ctw1500", "synthtext")
+
+
+def corners(word):
+    left, top, right, bottom, _ = word
+    return [[left, top], [right, top], [right, bottom], [left, bottom]]
+
+
+def flat(word):
+    return np.ravel(corners(word)).tolist()
+
+
+def joined(*rows, separator=","):
+    return "".join(separator.join(map(str, row)) + "\n" for row in rows).encode()
+
+
+def as_json(value):
+    return json.dumps(value, ensure_ascii=False).encode()
+
+
+def as_mat(**variables):
+    stream = io.BytesIO()
+    savemat(stream, variables, do_compression=True)
+    return stream.getvalue()
+
+
+def cells(rows, columns):
+    array = np.empty((len(rows), columns), object)
+    for position in np.ndindex(array.shape):
+        array[position] = rows[position[0]][position[1]]
+    return array
+
+
+def ctw_row(word):
+    width, height = word[2] - word[0], word[3] - word[1]
+    along = np.linspace(0, width, 7, dtype=int).tolist()
+    return [*word[:4], *np.ravel([(x, 0) for x in along] + [(x, height) for x in along[::-1]])]
+
+
+def total_text_row(word):
+    x, y = np.array(corners(word), np.int16).T
+    return ["x:", x, "y:", y, *(("#", "#") if word[4] == "###" else (word[4], "h"))]
+
+
+def label_file(format, words=WORDS):
+    """The name and the content of a file that labels `a.png`."""
+    match format:
+        case "icdar2015":
+            return "gt_a.txt", joined(*([*flat(w), w[4]] for w in words))
+        case "mlt":
+            return "gt_a.txt", joined(*([*flat(w), "Chinese", w[4]] for w in words))
+        case "polygon":
+            return "a.png.txt", joined(*([*flat(w), w[0], w[1] + 1, f"####{w[4]}"] for w in words))
+        case "icdar2013":
+            return "gt_a.txt", joined(*([*w[:4], f'"{w[4]}"'] for w in words), separator=" ")
+        case "ctw1500":
+            return "a.txt", joined(*map(ctw_row, words))
+        case "td500":
+            rows = ([0, int(w[4] == "###"), w[0], w[1], w[2] - w[0], w[3] - w[1], 0] for w in words)
+            return "a.gt", joined(*rows, separator=" ")
+        case "total_text":
+            return "poly_gt_a.mat", as_mat(polygt=cells([total_text_row(w) for w in words], 6))
+        case "synthtext":
+            values = {
+                "imnames": "a.png",
+                "wordBB": np.array([corners(w) for w in words], float).T.squeeze(),
+                "txt": "\n".join(w[4] for w in words),
+            }
+            return "gt.mat", as_mat(**{name: cells([[value]], 1) for name, value in values.items()})
+        case "paddleocr":
+            items = [{"transcription": w[4], "points": corners(w), "difficult": True} for w in words]
+            return "Label.txt", b"a.png\t" + as_json(items) + b"\n"
+        case "mmocr":
+            items = [{"polygon": flat(w), "ignore": w[4] == "###"} for w in words]
+            return "det.json", as_json({"data_list": [{"img_path": "a.png", "instances": items}]})
+        case "coco":
+            items = [{"image_id": 7, "segmentation": [flat(w)], "iscrowd": int(w[4] == "###")} for w in words]
+            return "coco.json", as_json({"images": [{"id": 7, "file_name": "a.png"}], "annotations": items})
+        case "labelme":
+            items = [{"label": w[4], "shape_type": "rectangle", "points": corners(w)[::-2]} for w in words]
+            return "a.json", as_json({"shapes": items, "imagePath": "..\\photos\\a.png"})
+
+
+def in_memory(name, content):
+    data = content if isinstance(content, bytes) else content.encode()
+    return File(name, f"labels/{name}", lambda: io.BytesIO(data))
+
+
+def read(name, content, format=None):
+    """The format's name, the words and the problems."""
+    format, files = choose_labels([in_memory(name, content)], format, "labels", "--format")
+    entries = list(format.read_all(files))
+    words = [word for entry in entries if not isinstance(entry, Problem) for word in entry.instances]
+    return format.name, words, [entry for entry in entries if isinstance(entry, Problem)]
+
+
+def boxes(words):
+    return [(*word.polygon.min(axis=0).tolist(), *word.polygon.max(axis=0).tolist(), word.ignore) for word in words]
+
+
+def write_image(path, seed=0, size=(64, 96)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
+    path.write_bytes(cv2.imencode(path.suffix, cv2.resize(pixels, size[::-1]))[1])
+
+
+def write_set(folder, count=8, seed=0):
+    """ICDAR 2015 labels beside their images, 0.png and so on."""
+    for number in range(count):
+        write_image(folder / f"{number}.png", seed + number)
+        (folder / f"gt_{number}.txt").write_bytes(label_file("icdar2015")[1])
+    return folder
+
+
+_SPLINTERS = [
+    *(bytes([byte]) for byte in b'\0\xff\n\r\t ,;"\\[]{}-.#'),
+    *(b"null", b"true", b"NaN", b"1e999", b"9" * 400, b"[]", b"{}", b'""', b"[[]]", b'"\\ud800"', b"[" * 300, b"0"),
+]
+_ODD_CELLS = [
+    "",
+    "text",
+    np.zeros((0, 0)),
+    np.ones((2, 4, 0)),
+    np.ones((2, 4, 2, 2)),
+    np.full((2, 4), np.nan),
+    1j,
+    {"a": 1},
+]
+
+
+def damaged(format, rng):
+    """A label file with a few random faults, in its bytes or in its structure."""
+    name, data = label_file(format)
+    if name.endswith(".mat") and rng.random() < 0.5:
+        row = total_text_row(WORDS[0]) if format == "total_text" else ["a.png", np.ones((2, 4)), "A"]
+        row[rng.integers(len(row))] = _ODD_CELLS[rng.integers(len(_ODD_CELLS))]
+        if format == "total_text":
+            return name, as_mat(polygt=cells([row], 6) if rng.random() < 0.8 else row[rng.integers(6)])
+        values = [cells([[cell]], 1) if rng.random() < 0.8 else cell for cell in row]
+        return name, as_mat(**dict(zip(("imnames", "wordBB", "txt"), values, strict=True)))
+    for _ in range(rng.integers(1, 4)):
+        values = [found.span() for found in re.finditer(rb'"[^"]*"|[0-9]+|\[[^\[\]]*\]|\{[^{}]*\}', data)]
+        start = rng.integers(len(data) + 1)
+        start, end = (
+            values[rng.integers(len(values))] if values and rng.random() < 0.6 else (start, start + rng.integers(4))
+        )
+        data = (
+            data[:start]
+            + (_SPLINTERS[rng.integers(len(_SPLINTERS))] if rng.random() < 0.8 else rng.bytes(2))
+            + data[end:]
+        )
+    return name, data
+
+
+def read_damaged(seed):
+    """Reads one damaged file, as its own format or as whatever is detected, and says how that ended."""
+    rng = np.random.default_rng(seed)
+    format = list(FORMATS)[seed % len(FORMATS)]
+    try:
+        _, words, problems = read(*damaged(format, rng), format if rng.random() < 0.7 else None)
+    except DataError:
+        return "refused"
+    for word in words:
+        assert word.polygon.dtype == np.float32
+        assert word.polygon.shape[1:] == (2,)
+        assert np.isfinite(word.polygon).all()
+        assert len(word.polygon)
+    return "problems" if problems else "records"
