@@ -29,6 +29,7 @@ def decode(data):
 
 
 def write_lmdb(path, count):
+    Path(path).mkdir()  # on Windows lmdb garbles the name of a folder that it makes itself
     with lmdb.open(str(path), map_size=2**26) as environment, environment.begin(write=True) as transaction:
         for index in range(count):
             transaction.put(b"%d" % index, encode(index))
