@@ -26,12 +26,12 @@ _CHUNK = 64
 
 
 def check_quickly(records: Records, section: Section, key: str) -> list[Problem]:
-    """What opening found, and what the labels and image headers of an even sample show. Nothing is decoded."""
+    """What the labels and image headers of an even sample show. Nothing is decoded."""
     report = SplitReport(key, section.short_size, records)
     if records.stored:
         for index in range(0, len(records), -(-len(records) // QUICK_SAMPLE)):
             report.add(examine(records, index, decode=False))
-    return [*records.problems, *report.problems, *report.size_warnings()]
+    return [*report.problems, *report.size_warnings()]
 
 
 def check_fully(data: DataConfig, seed: int, progress: Progress) -> list[SplitReport]:

@@ -126,7 +126,7 @@ def _search(labels: Path, near: list[Path], sample: Sequence[ImageLabels], forma
 
 def _best_finder(root: Path, sample: Sequence[ImageLabels], format: Format) -> ImageFinder | None:
     """Labels often name folders that have since been renamed. One prefix goes from all, so no two paths merge."""
-    prefixes = dict.fromkeys(chain([""], *(_prefixes(labels.image) for labels in sample)))
+    prefixes = dict.fromkeys(prefix for labels in sample for prefix in _prefixes(labels.image))
     best, most = None, 0
     for finder in (ImageFinder(root, prefix) for prefix in sorted(prefixes, key=len)):
         if (count := _count(finder, sample, format)) > most:
@@ -137,7 +137,9 @@ def _best_finder(root: Path, sample: Sequence[ImageLabels], format: Format) -> I
 
 
 def _prefixes(path: str) -> Iterator[str]:
-    return (path[: position + 1] for position, character in enumerate(path) if character == "/")
+    """Those that leave a path which stays under the root."""
+    starts = [0, *(position + 1 for position, character in enumerate(path) if character == "/")]
+    return (path[:start] for start in starts if not path.startswith(("../", "/"), start))
 
 
 def _count(finder: ImageFinder, sample: Sequence[ImageLabels], format: Format) -> int:

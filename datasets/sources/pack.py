@@ -11,7 +11,7 @@ import lmdb
 
 from psenet.datasets.images import encode_png, read_encoded
 from psenet.datasets.loading.lmdb_sharing import open_shared
-from psenet.datasets.records import Entry, Records
+from psenet.datasets.records import Entry, Instance, Records
 from psenet.datasets.sources.index import Labels
 from psenet.datasets.sources.skipping import Failures, describe_failure
 from psenet.errors import DataError, StorageError
@@ -131,7 +131,8 @@ def _batches(
                 raise DataError(f"{fault}\nMend it, or set on_error=skip in its section.") from error
             failures.add(index, fault, among=len(records))
             entry = Entry(records.name(index), image := b"unreadable", ())
-        labels = bytes([entry.upright]) + Labels(entry.name, entry.instances).encode()
+        words = tuple(Instance(word.polygon, word.ignore, word.text) for word in entry.instances)  # a pack has no lines
+        labels = bytes([entry.upright]) + Labels(entry.name, words).encode()
         batch += [(_key(index, b"image"), image), (_key(index, b"labels"), labels)]
         if (size := size + len(image) + len(labels)) >= _BATCH_BYTES:
             yield batch

@@ -9,7 +9,8 @@ from psenet.datasets.checking import batch_shortfall, check_quickly
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan, Machine, plan_loading
 from psenet.datasets.loading.training import sample_bytes
-from psenet.datasets.problems import Problem, way_out
+from psenet.datasets.problems import way_out
+from psenet.datasets.records import Records
 from psenet.datasets.sources import SPLITS, open_split
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.checkpoints.checkpoint import Arrays
@@ -29,32 +30,34 @@ def inspect_data(config: Config, notify: Notify) -> DataFacts:
     data, seed = config.data, config.train_cfg.seed
     train = open_split(data, "train", seed)
     notify(f"Training on {train.describe()}.")
-    _tell_problems(check_quickly(train, data.train, "data.train"), data.train, "data.train", notify)
+    _check(train, data.train, "data.train", notify)
     order = SampleOrder(len(train), data.batch_size, seed, train.weights())
     if shortfall := batch_shortfall(order):
         raise DataError(shortfall)
     fingerprints = {"train": train.fingerprint()}
     for split, verb in zip(SPLITS[1:], ("Validating", "Testing"), strict=True):
         if config.train_cfg.eval_every and (section := getattr(data, split)):
-            key, held_out = f"data.{split}", section.type == HOLDOUT
+            key = f"data.{split}"
             try:
                 records = open_split(data, split, seed)
                 notify(f"{verb} on {records.describe()}.")
-                told = train.problems if held_out else ()
-                _tell_problems(check_quickly(records, section, key)[len(told) :], section, key, notify)
+                _check(records, section, key, notify)
             except DataError as error:
-                setting = "data.train.holdout=0" if held_out else f"{key}=None"
+                setting = "data.train.holdout=0" if section.type == HOLDOUT else f"{key}=None"
                 raise DataError(f"{error}\nTo train without this split, add -o {setting}.") from error
             fingerprints[split] = records.fingerprint()
     return DataFacts(order, fingerprints)
 
 
-def _tell_problems(problems: list[Problem], section: Section, key: str, notify: Notify) -> None:
-    errors = [problem for problem in problems if problem.fatal]
-    if errors and section.on_error == "raise":
-        raise DataError(f"{errors[0]} {way_out(key)}")
-    for problem in errors:
-        notify(f"Skipped in {key}: {problem}")
+def _check(records: Records, section: Section, key: str, notify: Notify) -> None:
+    on_opening = () if section.type == HOLDOUT else records.problems  # a holdout's are the training split's
+    for problem in on_opening:
+        if problem.fatal:
+            notify(f"Skipped in {key}: {problem}")
+    problems = [*on_opening, *check_quickly(records, section, key)]
+    # With on_error=skip, an unreadable image is reported when a rank meets it.
+    if section.on_error == "raise" and (error := next((problem for problem in problems if problem.fatal), None)):
+        raise DataError(f"{error} {way_out(key)}")
     # Those about the whole split come first, since they matter most.
     warnings = sorted((problem for problem in problems if not problem.fatal), key=lambda problem: problem.file != key)
     for problem in warnings[:_WARNINGS_TO_SHOW]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from psenet.datasets.files import File
 from psenet.datasets.formats.labels import LabelError, shown, to_polygon
 from psenet.datasets.formats.text import read_start
-from psenet.datasets.limits import MAX_COORDINATE, MAX_JSON_DEPTH
+from psenet.datasets.limits import MAX_JSON_DEPTH
 from psenet.datasets.problems import Problem
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def member(holder: Any, key: str, kind: type = object) -> Any:
 
 
 def text_of(holder: dict[str, Any], *keys: str) -> str:
-    return next((str(holder[key]) for key in keys if holder.get(key) is not None), "")
+    return next((str(holder[key]).strip() for key in keys if holder.get(key) is not None), "")
 
 
 def flag_of(holder: dict[str, Any], key: str) -> bool:
@@ -64,17 +64,17 @@ def flag_of(holder: dict[str, Any], key: str) -> bool:
 
 
 def polygon_of(points: Any) -> NDArray[np.float32]:
-    """From `[[x, y], ...]` or `[x, y, ...]`."""
+    """From `[[x, y], ...]` or `[x, y, ...]`. Some tools write the numbers as strings."""
     try:
-        if isinstance(points, list) and all(isinstance(point, list) for point in points):
-            return to_polygon([value for x, y in points for value in (x, y)])
         if isinstance(points, list):
-            return to_polygon(points)
+            paired = all(isinstance(point, list) for point in points)
+            flat = [value for x, y in points for value in (x, y)] if paired else points
+            return to_polygon([float(value) for value in flat])
     except LabelError:
         raise
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
-    raise LabelError(f"expected points as [[x, y], ...] within {MAX_COORDINATE:,} pixels, found {shown(points)}")
+    raise LabelError(f"expected points as [[x, y], ...], found {shown(points)}")
 
 
 def box_of(holder: Any) -> list[float]:

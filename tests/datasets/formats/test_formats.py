@@ -141,6 +141,14 @@ def test_paths_in_labels_may_start_at_the_parent_or_name_folders_that_are_gone(t
     assert open_path(tmp_path / "set")[0].image.shape == (64, 96, 3)
 
 
+def test_the_image_folder_that_is_given_wins_over_the_one_that_the_labels_name(tmp_path):
+    for folder in ("photos", "cleaned"):
+        write_image(tmp_path / folder / "a.png")
+    (tmp_path / "a.json").write_bytes(label_file("labelme")[1].replace(b"10,", b'"10",'))
+    entry = open_path(tmp_path / "a.json", images=str(tmp_path / "cleaned")).entry(0)
+    assert (entry.image, boxes(entry.instances)) == (tmp_path / "cleaned/a.png", expected("labelme"))
+
+
 def test_two_folders_in_the_labels_never_share_one_image(tmp_path):
     write_image(tmp_path / "a.png")
     line = label_file("paddleocr")[1]

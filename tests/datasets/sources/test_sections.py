@@ -129,7 +129,7 @@ def test_training_and_validation_go_on_past_bad_images(tmp_path):
     data = psenet.load_config(TINY, [override]).data
     bad = [open_split(data, split, 0).name(0) for split in ("train", "val")]
     for name in bad:
-        (tmp_path / "set" / name).write_bytes((tmp_path / "set" / name).read_bytes()[:200])
+        (tmp_path / "set" / name).write_bytes(b"damaged")
     said = train_here(tmp_path / "run", override, "train_cfg.epoch=2")
     assert [said.count(f"{name}: cannot decode") for name in bad] == [1, 1]
     assert column(tmp_path / "run", "split", "eval") == ["val"]
