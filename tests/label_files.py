@@ -6,7 +6,7 @@ import re
 
 import cv2
 import numpy as np
-from scipy.io import savemat
+from scipy.io import loadmat, savemat
 
 from psenet.datasets.files import File
 from psenet.datasets.formats import FORMATS
@@ -37,9 +37,9 @@ def as_json(value):
     return json.dumps(value, ensure_ascii=False).encode()
 
 
-def as_mat(**variables):
+def as_mat(compressed=True, **variables):
     stream = io.BytesIO()
-    savemat(stream, variables, do_compression=True)
+    savemat(stream, variables, do_compression=compressed)
     return stream.getvalue()
 
 
@@ -157,6 +157,11 @@ def damaged(format, rng):
             return name, as_mat(polygt=cells([row], 6) if rng.random() < 0.8 else row[rng.integers(6)])
         values = [cells([[cell]], 1) if rng.random() < 0.8 else cell for cell in row]
         return name, as_mat(**dict(zip(("imnames", "wordBB", "txt"), values, strict=True)))
+    if name.endswith(".mat") and rng.random() < 0.5:  # with no checksum, and every size still in its place
+        variables = {key: value for key, value in loadmat(io.BytesIO(data)).items() if not key.startswith("__")}
+        plain = np.frombuffer(as_mat(compressed=False, **variables), np.uint8).copy()
+        plain[rng.integers(128, len(plain), 2)] = rng.choice([*range(20), 255], 2)
+        return name, plain.tobytes()
     for _ in range(rng.integers(1, 4)):
         values = [found.span() for found in re.finditer(rb'"[^"]*"|[0-9]+|\[[^\[\]]*\]|\{[^{}]*\}', data)]
         start = rng.integers(len(data) + 1)

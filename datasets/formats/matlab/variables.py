@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from psenet.datasets.files import File
 from psenet.datasets.formats.labels import LabelError, shown
+from psenet.datasets.formats.matlab.structure import check_structure
 from psenet.datasets.formats.text import open_document
 
 
@@ -14,10 +15,12 @@ def read_variables(file: File, *names: str) -> list[NDArray[Any]]:
     from scipy.io import loadmat  # slow to import, and few data sets need it
 
     with open_document(file) as stream:
+        check_structure(stream.read(), names)
+        stream.seek(0)
         try:
             found = loadmat(stream, variable_names=names)
         except Exception as error:  # SciPy has no one error for a damaged file
-            raise LabelError(f"expected a MATLAB file of version 7 or older, found {shown(error)}") from error
+            raise LabelError(f"expected a whole MATLAB file, found {shown(error)}") from error
     for name in names:
         if not isinstance(found.get(name), np.ndarray):
             raise LabelError(f"expected an array named {name}, found none")

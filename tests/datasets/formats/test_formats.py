@@ -10,7 +10,7 @@ from psenet.datasets.limits import MAX_INSTANCES, MAX_POINTS, MAX_ZIP_MEMBER_BYT
 from psenet.datasets.scoring import score_results
 from psenet.datasets.sources import open_source
 from psenet.errors import DataError
-from tests.label_files import NEVER_IGNORED, WORDS, as_json, boxes, label_file, read, read_damaged, write_image
+from tests.label_files import NEVER_IGNORED, WORDS, as_json, as_mat, boxes, label_file, read, read_damaged, write_image
 
 QUAD = "10,20,90,20,90,40,10,40"
 TEXTUAL = [name for name, format in FORMATS.items() if ".mat" not in format.suffixes]
@@ -63,6 +63,11 @@ def test_a_folder_is_enough_to_train_on_and_the_labels_alone_to_score(tmp_path, 
 
 def test_damaged_files_give_records_or_a_clear_error():
     assert {read_damaged(seed) for seed in range(2400)} == {"records", "problems", "refused"}
+
+
+def test_a_matlab_file_with_an_unknown_data_type_is_refused_before_it_crashes_scipy():
+    data = as_mat(compressed=False, polygt=np.ones((2, 6))).replace(b"\x09\0\0\0\x60", b"\x0e\0\0\0\x60")
+    assert "an array is damaged" in str(read("poly_gt_a.mat", data)[2][0])
 
 
 def test_where_two_readings_fit_the_user_is_asked():
