@@ -22,8 +22,8 @@ from psenet.launcher.processes.signals import StopSignals
 from psenet.launcher.processes.supervisor import Supervisor
 
 _GB = 2**30
-#: Three generations of ResNet-50 with Adam, and the best weights.
-_RUN_BYTES = 1.2 * _GB
+#: Three generations of ResNet-50 with Adam, the weights of ten epochs, and the best weights.
+_RUN_BYTES = 2.2 * _GB
 _DEADLINE_SECONDS = 30
 
 
@@ -36,13 +36,12 @@ class Finding(NamedTuple):
 
 def examine() -> Iterator[Finding]:
     yield Finding("ok", "psenet", f"{psenet.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    gpus = None
     try:
         gpus = count_gpus()
+        yield from _paddle(gpus)
     except InputError as error:
         yield Finding("FAILED", "Paddle", "not usable", str(error))
-        gpus = None
-    else:
-        yield from _paddle(gpus)
     machine = Machine.here()
     memory = psutil.virtual_memory().available / _GB
     yield Finding("ok", "Cores", f"{machine.cores} usable of {os.cpu_count()}, with {memory:.1f} GB of memory free")
@@ -95,7 +94,7 @@ def _disk(folder: Path) -> Finding:
     except OSError as error:
         return Finding("note", "Disk", f"{text}, which cannot be written ({error.strerror})", "Use --checkpoint DIR.")
     if free < _RUN_BYTES:
-        return Finding("note", "Disk", text, "A ResNet-50 run needs 1.2 GB. Free some, or use --checkpoint DIR.")
+        return Finding("note", "Disk", text, "A ResNet-50 run needs 2.2 GB. Free some, or use --checkpoint DIR.")
     return Finding("ok", "Disk", text)
 
 

@@ -19,8 +19,9 @@ from psenet.launcher.checkpoints.metrics import read_rows
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.placement import Placement
 from psenet.launcher.training.job import Request
+from psenet.launcher.training.origin import check_resume_option
 from psenet.launcher.training.preflight import inspect_data, plan_for
-from psenet.launcher.training.start import check_resume_option, find_start, idle_outcome, open_job
+from psenet.launcher.training.start import idle_outcome, open_job
 
 ROOT = Path(__file__).resolve().parents[1]
 #: 24 images in batches of 6, so 4 steps an epoch and 12 in all.
@@ -129,7 +130,7 @@ def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, s
     folder.mkdir(parents=True, exist_ok=True)
     placement, link = Placement("cpu", 1, 1, 1), Link(0, partial(_keep_notice, said))
     data, loading = inspect_data(request.config, said.append), plan_for(request.config, placement, said.append)
-    job = open_job(request, data, loading, find_start(request, said.append), said.append)
+    job = open_job(request, data, loading, said.append)
     outcome = idle_outcome(job) or train_rank(job, link, Group(link, placement))
     return "\n".join([*said, outcome.reason])
 

@@ -1,5 +1,6 @@
 """Data sets as users write them, and some that misbehave on request."""
 
+import functools
 import json
 import os
 import struct
@@ -78,6 +79,17 @@ class OpensLmdbLate:
     def __getitem__(self, index):
         self.env = self.env or lmdb.open(self.path, readonly=True, lock=False)
         return decode(self.env.begin().get(b"%d" % index))
+
+
+class CachesEnvironment:
+    """The other usual workaround: one environment for the whole process."""
+
+    open = staticmethod(functools.cache(lambda path: lmdb.open(path, readonly=True, lock=False)))
+
+    def __init__(self, path):
+        self.txn = lmdb.Transaction(self.open(path))
+
+    __len__, __getitem__ = HoldsTransaction.__len__, HoldsTransaction.__getitem__
 
 
 class HoldsFile:

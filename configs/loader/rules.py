@@ -1,6 +1,7 @@
 """Defaults and checks that involve more than one key."""
 
 import difflib
+import json
 import pickle
 from typing import Any
 
@@ -122,10 +123,11 @@ def _check_source(source: Source, key: str, draft: Draft) -> None:
         for name, value in source.arguments:
             try:
                 pickle.dumps(value)
+                json.dumps(value, default=str)  # as checkpoint.json will hold it
             except Exception:
                 raise draft.error(
                     f"{key}.{name}",
-                    f"{key}.{name} is {value!r}, which cannot be sent to another process. "
+                    f"{key}.{name} is {value!r}, which cannot be saved or sent to another process. "
                     "Pass a plain value, such as a path, and build the object inside your class.",
                 ) from None
         return

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
+import lmdb
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
@@ -15,7 +16,7 @@ from psenet.datasets.loading.instances import InstancePerThread
 from psenet.datasets.loading.loader import SafeLoader
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan, Machine, plan_loading
-from psenet.errors import ConfigError
+from psenet.errors import ConfigError, LoaderError
 
 _ASSUMED_BATCH_BYTES = 128 * 2**20
 
@@ -56,9 +57,24 @@ def make_loader(
     if plan.mode == "processes":
         plan = _fall_back(plan, collate, "collate_fn")
     build = functools.partial(_same, factory) if ready_made else factory
+    dataset = InstancePerThread(build)
     if batch_sampler is None:
-        batch_sampler = _Passes(len(InstancePerThread(build)), batch_size, shuffle, drop_last, seed)
-    return SafeLoader(functools.partial(InstancePerThread, build), batch_sampler, collate, plan)
+        batch_sampler = _Passes(_length(dataset), batch_size, shuffle, drop_last, seed)
+    loader = SafeLoader(functools.partial(InstancePerThread, build), batch_sampler, collate, plan)
+    loader.dataset = factory if ready_made else dataset
+    return loader
+
+
+def _length(dataset: InstancePerThread) -> int:
+    try:
+        return len(dataset)
+    except lmdb.Error as error:
+        if "already open" not in str(error):
+            raise
+        raise LoaderError(
+            f"make_loader: {error} lmdb allows one open in a process, and psenet can share only those that it "
+            "sees. Build the other data set through make_loader too, or delete it first."
+        ) from error
 
 
 def _fall_back(plan: LoaderPlan, value: Any, name: str) -> LoaderPlan:

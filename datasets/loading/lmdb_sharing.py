@@ -9,12 +9,12 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import lmdb
 
-_Environment = lmdb.Environment
+_Environment, _Transaction = lmdb.Environment, lmdb.Transaction
 _MIN_READERS = 1024  # data sets often ask for `max_readers=1`, which only holds for one instance
 _lock = threading.Lock()
 _thread = threading.local()
@@ -24,13 +24,20 @@ _environments: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictiona
 class SharedEnvironment:
     """Stands in for an environment. Closing it leaves the environment open for as long as others use it."""
 
-    def __init__(self, environment: Any) -> None:
-        self._environment = environment
+    def __init__(self, find: Callable[[], Any]) -> None:
+        self._find, self._environment, self._pid = find, find(), os.getpid()
+
+    def unwrap(self) -> Any:
+        if self._environment is None:
+            raise lmdb.Error("Attempt to operate on a closed environment.")
+        if self._pid != os.getpid():  # a cache or a global has carried it into a forked worker
+            self._environment, self._pid = self._find(), os.getpid()
+        return self._environment
 
     def __getattr__(self, name: str) -> Any:
-        if self.__dict__.get("_environment") is None:
-            raise lmdb.Error("Attempt to operate on a closed environment.")
-        return getattr(self._environment, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.unwrap(), name)
 
     def __enter__(self) -> "SharedEnvironment":
         return self
@@ -47,32 +54,45 @@ def open_shared(path: str | os.PathLike[str], *args: Any, **options: Any) -> Sha
     key = os.path.normcase(os.path.realpath(os.fsdecode(path)))
     if "max_readers" in options:
         options["max_readers"] = max(options["max_readers"], _MIN_READERS)
-    with _lock:
-        environment = _environments.get(key)
-        if environment is None:
-            environment = _environments[key] = _Environment(os.fsencode(path), *args, **options)
-    return SharedEnvironment(environment)
+
+    def find() -> Any:
+        with _lock:
+            environment = _environments.get(key)
+            if environment is None:
+                environment = _environments[key] = _Environment(os.fsencode(path), *args, **options)
+            return environment
+
+    return SharedEnvironment(find)
 
 
-class _Opener(type):
-    """`lmdb.open` is the class `lmdb.Environment`, so its stand-in must answer `isinstance` too."""
+class _StandIn(type):
+    """What we replace in lmdb are classes, so the replacements must answer `isinstance` too."""
 
-    def __call__(cls, *args: Any, **options: Any) -> Any:
-        return (open_shared if getattr(_thread, "sharing", False) else _Environment)(*args, **options)
+    instances: tuple[type, ...]
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, (_Environment, SharedEnvironment))
+        return isinstance(instance, cls.instances)
 
 
-class Environment(metaclass=_Opener):
-    pass
+class Environment(metaclass=_StandIn):
+    instances = (_Environment, SharedEnvironment)
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        return (open_shared if getattr(_thread, "sharing", False) else _Environment)(*args, **options)
+
+
+class Transaction(metaclass=_StandIn):
+    instances = (_Transaction,)
+
+    def __new__(cls, env: Any, *args: Any, **options: Any) -> Any:
+        return _Transaction(env.unwrap() if isinstance(env, SharedEnvironment) else env, *args, **options)
 
 
 def intercept_in(module: str) -> None:
-    """Replace lmdb's opener under whatever names a module has for it."""
+    """Replace lmdb's classes under whatever names a module has for them. `lmdb.open` is `lmdb.Environment`."""
     for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
-        if value is _Environment:
-            setattr(sys.modules[module], name, Environment)
+        if value is _Environment or value is _Transaction:
+            setattr(sys.modules[module], name, Environment if value is _Environment else Transaction)
 
 
 @contextlib.contextmanager

@@ -14,12 +14,12 @@ import cv2
 import paddle
 
 from psenet.datasets.loading import lifeline, lmdb_sharing, parcel, shared_memory
-from psenet.datasets.loading.parcel import Failure
+from psenet.datasets.loading.parcel import Fault
 from psenet.datasets.loading.plan import PREFETCH, LoaderPlan
 from psenet.errors import LoaderError
 
 #: The indices of a batch, or its samples as threads are loading them, or a failure of the sampler.
-_Task = Sequence[Any] | Failure
+_Task = Sequence[Any] | Fault
 
 
 class _Batches(paddle.io.Dataset):
@@ -42,22 +42,22 @@ class _Batches(paddle.io.Dataset):
                 if self._dataset is None:
                     self._dataset = self._factory()
         except BaseException as error:
-            return Failure.of(error, "Building the data set")
+            return Fault.crash(error, "Building the data set")  # it was checked before, so this may pass
         try:
             return self._dataset[index]
         except BaseException as error:
             name = self._dataset.name(index) if hasattr(self._dataset, "name") else f"record {index}"
-            return Failure.of(error, f"Loading {name}")
+            return Fault.of(error, f"Loading {name}")
 
     def __getitem__(self, task: _Task) -> list[Any]:
-        if isinstance(task, Failure):
+        if isinstance(task, Fault):
             return parcel.pack(task)
         try:
             samples = [item.result() if isinstance(item, Future) else self.sample(item) for item in task]
-            failure = next((sample for sample in samples if isinstance(sample, Failure)), None)
+            failure = next((sample for sample in samples if isinstance(sample, Fault)), None)
             return parcel.pack(failure or self._collate(samples))
         except BaseException as error:
-            return parcel.pack(Failure.of(error, "Joining samples into a batch"))
+            return parcel.pack(Fault.of(error, "Joining samples into a batch"))
 
 
 class SafeLoader(paddle.io.DataLoader):
@@ -65,6 +65,9 @@ class SafeLoader(paddle.io.DataLoader):
 
     `on_worker_death` is called from another thread, at once. The loop gets the same error at its next batch.
     """
+
+    dataset: Any
+    batch_sampler: Any
 
     def __init__(
         self,
@@ -76,8 +79,9 @@ class SafeLoader(paddle.io.DataLoader):
     ) -> None:
         self.plan = plan
         self._batches, self._on_worker_death = batches, on_worker_death
+        self._loading = _Batches(factory, collate)
         super().__init__(
-            _Batches(factory, collate),
+            self._loading,
             batch_sampler=batches,
             collate_fn=_only,
             num_workers=plan.workers if plan.mode == "processes" else 0,
@@ -91,18 +95,20 @@ class SafeLoader(paddle.io.DataLoader):
         return len(self._batches)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        if self.plan.mode == "processes":
-            return self._from_processes()
-        return self._from_this_process()
+        batches = self._from_processes() if self.plan.mode == "processes" else self._from_this_process()
+        next(batches)  # loading starts now, and ends whenever the iterator is dropped
+        return batches
 
     __call__ = __iter__
 
     def _start(self) -> Any:
-        self.batch_sampler: Iterable[Any] = ([task] for task in self._tasks())
+        """Paddle reads these two attributes only here. At other times they are what a program expects."""
+        shown: tuple[Any, Any] = self.dataset, self.batch_sampler
+        self.dataset, self.batch_sampler = self._loading, ([task] for task in self._tasks())
         try:
             return super().__iter__()
         finally:
-            self.batch_sampler = self._batches
+            self.dataset, self.batch_sampler = shown
 
     def _tasks(self) -> Iterator[_Task]:
         ahead: collections.deque[_Task] = collections.deque()
@@ -111,16 +117,17 @@ class SafeLoader(paddle.io.DataLoader):
                 if self._pool is None:
                     yield list(indices)
                     continue
-                ahead.append([self._pool.submit(self.dataset.sample, index) for index in indices])
+                ahead.append([self._pool.submit(self._loading.sample, index) for index in indices])
                 if (len(ahead) - 1) * len(indices) >= self.plan.workers:  # enough to keep all threads busy
                     yield ahead.popleft()
         except Exception as error:
-            ahead.append(Failure.of(error, "The batch sampler"))
+            ahead.append(Fault.of(error, "The batch sampler"))
         yield from ahead
 
     def _from_this_process(self) -> Iterator[Any]:
         iterator = self._start()
         try:
+            yield None
             yield from map(parcel.unpack, iterator)
         finally:
             _stop_reading(iterator)
@@ -131,6 +138,7 @@ class SafeLoader(paddle.io.DataLoader):
         with lifeline.stop_signals_held():
             workers = _Workers(self._start(), self._on_worker_death)
         try:
+            yield None
             yield from map(parcel.unpack, workers.iterator)
             workers.raise_if_one_died()
         except SystemError as error:  # Paddle's "Blocking queue is killed"

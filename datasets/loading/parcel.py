@@ -18,17 +18,19 @@ _WIDENED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
 
 @dataclass
-class Failure:
+class Fault:
     """An exception as text, since the exception itself may not survive pickling."""
 
     message: str
     is_input_error: bool
 
     @staticmethod
-    def of(error: BaseException, doing: str) -> "Failure":
-        if isinstance(error, InputError):
-            return Failure(str(error), True)
-        return Failure(f"{doing} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", False)
+    def of(error: BaseException, doing: str) -> "Fault":
+        return Fault(str(error), True) if isinstance(error, InputError) else Fault.crash(error, doing)
+
+    @staticmethod
+    def crash(error: BaseException, doing: str) -> "Fault":
+        return Fault(f"{doing} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", False)
 
 
 @dataclass
@@ -63,7 +65,7 @@ def pack(batch: Any) -> list[Any]:
 def unpack(parcel: list[Any]) -> Any:
     """The batch with tensors for arrays. Raises the failure if that is what the parcel holds."""
     layout, tensors = parcel
-    if isinstance(layout.content, Failure):
+    if isinstance(layout.content, Fault):
         raise (DataError if layout.content.is_input_error else LoaderError)(layout.content.message)
 
     def give(leaf: Any) -> Any:

@@ -41,6 +41,18 @@ def offer(folder: Path, weights: Arrays, step: int, hmean: float, val_fingerprin
     return True
 
 
+def set_aside_unless(folder: Path, val_fingerprint: str | None) -> str | None:
+    """Rename best weights that the coming steps cannot be compared with, lest they pass for the run's model."""
+    best = read_best(folder)
+    if best is None or best.val_fingerprint == val_fingerprint:
+        return None
+    name = f"best_step{best.step}.pdparams"
+    with storage.writing_to(folder):
+        storage.rename(folder / WEIGHTS, folder / name)
+        (folder / RECORD).unlink()
+    return name
+
+
 def copy_best(source: Path, target: Path) -> None:
     if read_best(source):
         with storage.writing_to(target):

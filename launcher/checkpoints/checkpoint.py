@@ -103,6 +103,9 @@ def read_versioned_json(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged: it is not a JSON object")
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
+        # A later format must put its version under the checksum, which is how it differs from a flipped bit.
+        if (version ^ FORMAT_VERSION) in (2, 4, 8) and content.get("checksum") == _digest(_manifest_values(content)):
+            raise Damaged(f"{path} is damaged: a bit of its format_version has flipped")
         raise CheckpointError(
             f"{path}: format_version is {version}, and this psenet reads up to {FORMAT_VERSION}. "
             "A newer release wrote it: upgrade psenet."
@@ -111,10 +114,14 @@ def read_versioned_json(path: Path) -> dict[str, Any]:
 
 
 def parse_manifest(content: dict[str, Any], path: Path) -> Manifest:
-    values = {field.name: content.get(field.name) for field in fields(Manifest)}
+    values = _manifest_values(content)
     if content.get("format_version") != FORMAT_VERSION or content.get("checksum") != _digest(values):
         raise Damaged(f"{path} is damaged: it does not match its checksum")
-    return Manifest(**values)  # type: ignore[arg-type]
+    return Manifest(**values)
+
+
+def _manifest_values(content: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: content.get(field.name) for field in fields(Manifest)}
 
 
 def _digest(content: dict[str, Any]) -> str:

@@ -27,6 +27,11 @@ from psenet.launcher.checkpoints.original import OriginalCheckpoint
 KEPT_GENERATIONS = 2
 
 
+def keeps_weights_of(epoch: int, epochs: int) -> bool:
+    """Every tenth of the last hundred, as in the original."""
+    return epoch % 10 == 0 and epoch > max(0, epochs - 100)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -48,6 +53,14 @@ class RunFolder:
         """Pretrained weights on their way from the parent to rank 0. They stay until the first checkpoint."""
         return self.generations / "initial.pdparams"
 
+    def steps(self) -> list[Path]:
+        """The generations that psenet wrote, oldest first."""
+        return sorted(path for path in self.generations.glob("step-*") if path.name[5:].isdecimal())
+
+    def kept_weights(self) -> Iterator[Path]:
+        for pattern in ("best.pdparams", "best.json", "checkpoint_*ep.pdparams"):
+            yield from self.path.glob(pattern)
+
     def owns(self, checkpoint_folder: Path) -> bool:
         return checkpoint_folder == self.path or checkpoint_folder.parent == self.generations
 
@@ -59,7 +72,7 @@ class RunFolder:
         """A start that failed before its first step does not count."""
         return (
             self.holds_checkpoint()
-            or any(self._kept_weights())
+            or any(self.kept_weights())
             or any(row.get("event") == "train" for row in read_rows(self.metrics))
         )
 
@@ -75,6 +88,11 @@ class RunFolder:
             except Damaged as fault:
                 if folder != self.path or (folder / MANIFEST).exists() or not self.steps():
                     faults.append(str(fault))  # else the first publishing was cut short, which harms nothing
+        if len({candidate.run_id for candidate in candidates if isinstance(candidate, Checkpoint)}) > 1:
+            raise CheckpointError(
+                f"{self.path} holds checkpoints of more than one run. If you copied {MANIFEST} and its two files "
+                "there, put them in an empty folder instead."
+            )
         for candidate in sorted(candidates, key=self._age, reverse=True):
             try:
                 candidate.verify()
@@ -83,7 +101,7 @@ class RunFolder:
                 continue
             if faults:
                 notify("".join(f"{fault}.\n" for fault in faults) + f"Using {candidate.folder} instead.")
-            return candidate
+            return self._twin(candidate) or candidate
         if faults:
             raise CheckpointError(
                 "".join(f"{fault}.\n" for fault in faults) + f"{self.path}: no intact checkpoint is left. "
@@ -93,7 +111,7 @@ class RunFolder:
 
     def save(self, manifest: Manifest, state: State, previous: Path | None) -> Checkpoint:
         """Add a generation and publish it. Of the others only `previous`, which is known to be good, stays."""
-        target = self.generations / f"step-{manifest.step:09d}"
+        target = self._generation(manifest)
         with storage.writing_to(self.path):
             storage.require_space(self.path, state.size)
             with self._building(target) as partial:
@@ -108,8 +126,8 @@ class RunFolder:
 
     def restore(self, checkpoint: Checkpoint) -> Checkpoint:
         """Make one of this folder's checkpoints both a generation and the published one. Returns the former."""
-        target = self.generations / f"step-{checkpoint.manifest.step:09d}"
-        if checkpoint.folder != target and not self._is_intact_copy(target, checkpoint):
+        target = self._generation(checkpoint.manifest)
+        if checkpoint.folder != target:
             with storage.writing_to(self.path), self._building(target) as partial:
                 for name in FILES:
                     storage.link_or_copy(checkpoint.folder / name, partial / name)
@@ -128,7 +146,7 @@ class RunFolder:
     def clear(self) -> None:
         """Remove what a run has written, and nothing else."""
         with storage.writing_to(self.path):
-            for path in (*(self.path / name for name in reversed(FILES)), *self._kept_weights()):
+            for path in (*(self.path / name for name in reversed(FILES)), *self.kept_weights()):
                 path.unlink(missing_ok=True)
             for path in (self.metrics, self.initial_weights, *self.logs.glob("rank*.log")):
                 path.unlink(missing_ok=True)
@@ -138,19 +156,11 @@ class RunFolder:
     def _publish(self, checkpoint: Checkpoint) -> None:
         manifest = checkpoint.manifest
         with storage.writing_to(self.path):
-            recent = manifest.epoch > manifest.config["train_cfg"]["epoch"] - 100
-            if manifest.iter == 0 and manifest.epoch and manifest.epoch % 10 == 0 and recent:
+            if manifest.iter == 0 and keeps_weights_of(manifest.epoch, manifest.config["train_cfg"]["epoch"]):
                 storage.link_or_copy(checkpoint.folder / WEIGHTS, self.path / f"checkpoint_{manifest.epoch}ep.pdparams")
             for name in FILES:  # the JSON comes last
                 storage.link_or_copy(checkpoint.folder / name, self.path / name)
             storage.sync_folder(self.path)
-
-    def _kept_weights(self) -> Iterator[Path]:
-        for pattern in ("best.pdparams", "best.json", "checkpoint_*ep.pdparams"):
-            yield from self.path.glob(pattern)
-
-    def steps(self) -> list[Path]:
-        return sorted(path for path in self.generations.glob("step-*") if path.name[5:].isdecimal())
 
     def _checkpoint_folders(self) -> list[Path]:
         top = [self.path] if any((self.path / name).exists() for name in FILES) else []
@@ -162,14 +172,21 @@ class RunFolder:
             return 1, checkpoint.manifest.step, on_top  # so that damage to the published files is noticed
         return 0, checkpoint.epoch, checkpoint.iter, not on_top  # whose files may be half replaced by ours
 
-    @staticmethod
-    def _is_intact_copy(folder: Path, checkpoint: Checkpoint) -> bool:
+    def _generation(self, manifest: Manifest) -> Path:
+        return self.generations / f"step-{manifest.step:09d}"
+
+    def _twin(self, published: Checkpoint | OriginalCheckpoint) -> Checkpoint | None:
+        """The generation that equals the published files. Unlike them, it stays as it is while a run goes on."""
+        if not isinstance(published, Checkpoint) or published.folder != self.path:
+            return None
+        twin = Checkpoint(self._generation(published.manifest), published.manifest)
         try:
-            if not all((folder / name).samefile(checkpoint.folder / name) for name in FILES):
-                Checkpoint(folder, checkpoint.manifest).verify()
-            return (folder / MANIFEST).read_bytes() == (checkpoint.folder / MANIFEST).read_bytes()
+            if not all((twin.folder / name).samefile(self.path / name) for name in FILES):
+                twin.verify()
+            saved = parse_manifest(read_versioned_json(twin.folder / MANIFEST), twin.folder / MANIFEST)
         except (OSError, Damaged):
-            return False
+            return None
+        return twin if saved == twin.manifest else None
 
     @contextlib.contextmanager
     def _building(self, target: Path) -> Iterator[Path]:

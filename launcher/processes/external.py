@@ -45,7 +45,6 @@ class SelfWatch:
     def __exit__(self, *_: object) -> None:
         self._finished.set()
         faulthandler.cancel_dump_traceback_later()
-        os.dup2(self._terminal, 1)
         os.dup2(self._terminal, 2)
         shared_memory.release()
         shared_memory.sweep()

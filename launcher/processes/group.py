@@ -56,6 +56,11 @@ class Group:
                 dist.all_reduce(values)
         return values
 
+    def read(self, values: paddle.Tensor) -> list[float]:
+        """Fetch the result of a collective. NCCL only queues its work, so this is where a GPU rank waits."""
+        with self._exchanging() if self.size > 1 and not self._over_gloo else contextlib.nullcontext():
+            return values.tolist()
+
     def broadcast(self, tensors: Iterable[paddle.Tensor]) -> None:
         """Overwrite each rank's tensors with those of rank 0."""
         if self.size > 1:

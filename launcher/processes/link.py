@@ -50,13 +50,14 @@ def rank_log(logs: Path, rank: int) -> Path:
     return logs / f"rank{rank}.log"
 
 
-def write_output_to(path: Path) -> None:
+def write_output_to(path: Path, descriptors: tuple[int, ...] = (1, 2)) -> None:
     """Send all that this process and its children print, from C++ too, to the end of a file."""
     with contextlib.suppress(OSError), path.open("ab") as file:  # a full disk is reported by whoever saves
-        for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
-            stream.flush()
+        for descriptor in descriptors:
+            name = "stdout" if descriptor == 1 else "stderr"
+            getattr(sys, name).flush()
             os.dup2(file.fileno(), descriptor)
-        # New objects, since those of a Windows console cannot write to a file.
-        sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+            # A new object, since that of a Windows console cannot write to a file.
+            setattr(sys, name, open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False))  # noqa: SIM115
     faulthandler.enable(file=2)
     dump_stacks_on_request()

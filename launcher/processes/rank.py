@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import os
 import pickle
+import signal
 import socket
 import sys
 import threading
@@ -38,6 +39,8 @@ def run_rank(briefing: Briefing, connections: Sequence[Connection]) -> None:
     rank = int(os.environ["PADDLE_TRAINER_ID"]) if len(connections) > 1 else 0
     for other in (*connections[:rank], *connections[rank + 1 :]):
         other.close()
+    if sys.platform == "win32":  # elsewhere the parent has held the signals back
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     lifeline.end_with_parent()
     lifeline.signal_on_parent_death("SIGKILL")
     shared_memory.claim()

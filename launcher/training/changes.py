@@ -34,7 +34,7 @@ _INCIDENTAL = (
 
 def allowed_changes(checkpoint: Checkpoint, config: Config, data_fingerprint: str) -> list[str]:
     """What differs, in words. A changed model is an error."""
-    saved, current = dict(_flat(load_config(checkpoint.manifest.config))), dict(_flat(config))
+    saved, current = dict(flat_config(load_config(checkpoint.manifest.config))), dict(flat_config(config))
     keys = [key for key in saved | current if saved.get(key) != current.get(key)]
     if refused := [key for key in keys if key in _ARCHITECTURE]:
         details = "; ".join(f"{key} was saved as {saved[key]!r} and is now {current[key]!r}" for key in refused)
@@ -50,7 +50,7 @@ def allowed_changes(checkpoint: Checkpoint, config: Config, data_fingerprint: st
     return changes
 
 
-def _flat(config: Config) -> Iterator[tuple[str, Any]]:
+def flat_config(config: Config) -> Iterator[tuple[str, Any]]:
     def walk(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in values.items():
             yield from (walk(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)])

@@ -1,5 +1,6 @@
 """What the user asked for, and what the ranks are given once the parent has checked it."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,17 @@ class Job:
         """How many steps to take, unless a signal or the time limit comes first."""
         left, stop_after = self.start.steps_left(self.config.train_cfg.epoch), self.request.stop_after
         return left if stop_after is None else max(0, min(left, stop_after - self.start.step))
+
+    @property
+    def val_fingerprint(self) -> str | None:
+        """Of all that a validation score depends on besides the weights. None if the run does not validate."""
+        val, test = self.config.data.val, self.config.test_cfg
+        if val is None or "val" not in self.data.fingerprints:
+            return None
+        thresholds = float(test.min_score), float(test.min_area), test.kernel_num, test.bbox_type
+        # The fingerprint of a user's class knows only its length.
+        terms = f"{self.data.fingerprints['val']} {val.short_size} {thresholds}{val.arguments or ''}"
+        return hashlib.sha256(terms.encode()).hexdigest()
 
     def splits_owed(self) -> list[Split]:
         """The evaluations that were cut short after the checkpoint was saved."""

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import psutil
 
 from psenet import errors
-from psenet.configs.loader import to_plain
 from psenet.errors import CheckpointError, InputError, PSENetError
 from psenet.launcher.checkpoints import storage
 from psenet.launcher.checkpoints.checkpoint import Checkpoint
@@ -23,13 +22,16 @@ from psenet.launcher.processes.external import SelfWatch
 from psenet.launcher.processes.link import Link, rank_log, write_output_to
 from psenet.launcher.processes.messages import Failure, Phase
 from psenet.launcher.processes.placement import Placement, count_gpus, place, use_device
+from psenet.launcher.training.changes import flat_config
 from psenet.launcher.training.display import Display
 from psenet.launcher.training.events import Outcome
 from psenet.launcher.training.job import MEMORY_ADVICE, Job, Request
+from psenet.launcher.training.origin import check_resume_option
 from psenet.launcher.training.preflight import Notify, inspect_data, plan_for
-from psenet.launcher.training.start import check_resume_option, find_start, idle_outcome, open_job
+from psenet.launcher.training.start import idle_outcome, open_job
 
 T = TypeVar("T")
+_PLACES = (".root", ".path", ".images", ".sources", ".pretrain", ".pretrained", ".result_path", ".num_workers")
 
 
 def run_as_rank(request: Request, device: str, nprocs: int | None, display: Display) -> Outcome:
@@ -53,7 +55,7 @@ def run_as_rank(request: Request, device: str, nprocs: int | None, display: Disp
                 with storage.writing_to(request.folder.logs):
                     request.folder.logs.mkdir(parents=True, exist_ok=True)
                 watch.log = rank_log(request.folder.logs, link.rank)
-                write_output_to(watch.log)
+                write_output_to(watch.log, descriptors=(2,))  # the launcher collects standard output
                 outcome = train_rank(job, link, group)
             group.leave()
         except Exception as error:
@@ -74,8 +76,7 @@ def _agree_on_job(
     def lead() -> Job:
         check_resume_option(request)
         held.enter_context(locked(request.folder.path))
-        asked = _resuming_if_restarted(request)
-        job = open_job(asked, data, loading, find_start(asked, notify), notify)
+        job = open_job(_resuming_if_restarted(request), data, loading, notify)
         if not idle_outcome(job):
             storage.save_text(request.folder.logs / "launcher.id", _launcher_id())
         return job
@@ -123,9 +124,8 @@ def _require_same(group: Any, what: str, view: object) -> None:
 
 def _training_digest(request: Request) -> str:
     """Of what must be equal everywhere. Paths may differ between nodes; the data's fingerprint covers those."""
-    config, train = request.config, request.config.data.train
-    sizes = [config.data.batch_size, train.img_size, train.short_size, train.min_scale, request.stop_after]
-    return _digest([to_plain(config.model), to_plain(config.train_cfg), to_plain(config.test_cfg), sizes])
+    settings = [(key, value) for key, value in flat_config(request.config) if not key.endswith(_PLACES)]
+    return _digest([settings, request.stop_after])
 
 
 def _digest(value: object) -> str:

@@ -40,7 +40,7 @@ class Optimizer:
         self._inner.step()
 
     def clear_gradients(self) -> None:
-        self._inner.clear_grad()
+        self._inner.clear_grad(set_to_zero=False)  # frees them for the forward pass, when memory is scarcest
 
     def state(self) -> Arrays:
         tensors = self._inner.state_dict()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from psenet.errors import NonFiniteError, RunError, StorageError
+from psenet.errors import NonFiniteError, PSENetError, RunError, StorageError
 from psenet.launcher.checkpoints.checkpoint import Checkpoint
 from psenet.launcher.checkpoints.lock import locked
 from psenet.launcher.processes.placement import count_gpus, place
@@ -13,8 +13,9 @@ from psenet.launcher.processes.supervisor import Supervisor
 from psenet.launcher.training.display import Display
 from psenet.launcher.training.events import Outcome
 from psenet.launcher.training.job import MEMORY_ADVICE, Job, Request
+from psenet.launcher.training.origin import check_resume_option
 from psenet.launcher.training.preflight import inspect_data, plan_for
-from psenet.launcher.training.start import check_resume_option, find_start, idle_outcome, open_job
+from psenet.launcher.training.start import idle_outcome, open_job
 
 
 def run_supervised(
@@ -25,7 +26,7 @@ def run_supervised(
     placement = place(device, nprocs, count_gpus())
     loading = plan_for(request.config, placement, display.say)
     with locked(request.folder.path):
-        job = open_job(request, data, loading, find_start(request, display.say), display.say)
+        job = open_job(request, data, loading, display.say)
         if outcome := idle_outcome(job):
             return outcome
         display.log = request.folder.logs / "supervisor.log"
@@ -41,8 +42,7 @@ def run_supervised(
 
 
 def _run_with_restarts(job: Job, supervisor: Supervisor, display: Display) -> Outcome:
-    folder, most = job.request.folder, job.request.max_restarts
-    restarts = 0
+    restarts, most = 0, job.request.max_restarts
     while True:
         try:
             outcome: Outcome = supervisor.run(partial(_train_rank, job))[0]
@@ -50,15 +50,22 @@ def _run_with_restarts(job: Job, supervisor: Supervisor, display: Display) -> Ou
         except RunError as error:
             if isinstance(error, NonFiniteError | StorageError) or supervisor.signals.received or not most:
                 raise
-            newest = folder.newest(display.say)
-            if isinstance(newest, Checkpoint):
-                if newest.manifest.step > job.start.step:
-                    restarts = 0
-                job = replace(job, checkpoint=folder.restore(newest))
+            step = job.start.step
+            try:
+                job = _from_newest(job, display)
+            except PSENetError as obstacle:
+                raise RunError(f"{obstacle}\nSo the run cannot restart after this:\n{error}") from None
+            if job.start.step > step:
+                restarts = 0
             if restarts == most:
                 raise RunError(f"Giving up after {most} restarts without progress (--max-restarts).\n{error}") from None
             restarts += 1
             display.say(f"{error}\nRestarting from step {job.start.step} (restart {restarts} of {most}).")
+
+
+def _from_newest(job: Job, display: Display) -> Job:
+    newest = job.request.folder.newest(display.say)
+    return replace(job, checkpoint=job.request.folder.restore(newest)) if isinstance(newest, Checkpoint) else job
 
 
 def _train_rank(job: Job, link: Any, group: Any) -> Outcome:

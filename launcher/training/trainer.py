@@ -72,7 +72,8 @@ class Trainer:
         shared = self._group.sum(shared, gradients_of=() if self._overlap else self._parameters)
         gradients = [parameter.grad.detach() for parameter in self._parameters]
         squares = paddle.concat([paddle._C_ops.squared_l2_norm(g).reshape([1]) for g in gradients])
-        *totals, stops, square = paddle.concat([shared, squares.sum(keepdim=True)]).tolist()  # the only read-back
+        # The step's only transfer from the device.
+        *totals, stops, square = self._group.read(paddle.concat([shared, squares.sum(keepdim=True)]))
 
         values = dict(zip(_METERS, totals, strict=True))
         loss, norm = values["loss_text"] + values["loss_kernel"], math.sqrt(square) / scale
@@ -97,7 +98,8 @@ class Trainer:
     def _backward(self, batch: dict[str, Any], scale: float) -> paddle.Tensor:
         """Accumulate this rank's gradients. Returns its part of the global batch's mean meters."""
         count, batch_size = len(batch["names"]), self._config.data.batch_size
-        passes = min(count, self._config.train_cfg.accumulate)
+        # The same number on every rank, or SyncBatchNorm's collectives would not pair up.
+        passes = min(batch_size // self._group.size, self._config.train_cfg.accumulate)
         meters = []
         for index in range(passes):
             part = rank_share(count, index, passes)

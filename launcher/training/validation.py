@@ -1,10 +1,8 @@
 """Evaluation during training. Only `data.val` chooses the best weights; `data.test` is for information."""
 
 import functools
-import hashlib
 from collections.abc import Callable
 
-from psenet.configs.schema import Config
 from psenet.datasets.records import Records
 from psenet.datasets.sources import open_split
 from psenet.launcher.checkpoints import best
@@ -62,15 +60,8 @@ class Validator:
         if counts is None:
             return False
         values = {"split": split, **summary(counts), "weights_step": kept.step if kept else position.step}
-        if leads and split == "val":
-            self._link.enter(Phase("saving the best weights"))
-            terms = f"{self._job.data.fingerprints['val']} {section.short_size} {_thresholds(config)}"
-            fingerprint = hashlib.sha256(terms.encode()).hexdigest()
+        if leads and split == "val" and (fingerprint := self._job.val_fingerprint):
+            self._recorder.finish_saving()  # best weights never lie in a folder that has no checkpoint
             values["best"] = best.offer(folder, weights, position.step, counts.hmean, fingerprint)
         self._recorder.evaluation(position, values)
         return True
-
-
-def _thresholds(config: Config) -> tuple[object, ...]:
-    test = config.test_cfg
-    return float(test.min_score), float(test.min_area), test.kernel_num, test.bbox_type

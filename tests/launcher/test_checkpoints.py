@@ -86,12 +86,12 @@ def test_any_flipped_bit_or_truncation_is_named_and_passed_over(folder, name):
     paths = [folder.path / name, folder.steps()[-1] / name]
     intact, rng = paths[0].read_bytes(), np.random.default_rng(0)
     version = intact.find(b'version": 1') + 10
-    for index in rng.choice(len(intact) - 2, 60):
+    for index in (*rng.choice(len(intact) - 2, 60), *[version] * 12):
         flipped = bytearray(intact)
         flipped[index] ^= 1 << rng.integers(8)
         for damaged in (intact[:index], flipped):
-            if name.endswith("json") and (index == version or intact[index] in b" \n"):
-                continue  # it may then read as a newer version, or as the same JSON
+            if name.endswith("json") and intact[index] in b" \n":
+                continue  # it may then read as the same JSON
             for path in paths:
                 path.write_bytes(damaged)
             said = []

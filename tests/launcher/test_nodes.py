@@ -73,7 +73,7 @@ def test_two_nodes_survive_the_loss_of_one_and_match_one_machine(tmp_path, node,
     before = len(rows(run))
     wait_for(lambda: len(rows(run)) > before + 2)
     os.kill(nodes[1].process.pid, signal.SIGTERM)  # only this node is pre-empted
-    assert "Stopped by" in ended(nodes[0])
+    assert re.search(r"(?s)Epoch: \[.*LR: .*Stopped by", ended(nodes[0]))
     assert manifest(run)["step"] == len(rows(run)) < 200
 
     for command in [node(number, *options, port=7002) for number in (0, 1)]:

@@ -16,7 +16,9 @@ WITHOUT_UNIX = """
 import os
 def refuse(*arguments, **options):
     raise OSError("not on this platform")
-os.fork = os.symlink = os.link = refuse
+os.symlink = os.link = refuse
+if hasattr(os, "fork"):
+    os.fork = refuse
 """
 
 

@@ -9,6 +9,7 @@ import pytest
 import psenet
 from psenet.errors import CheckpointError, NonFiniteError
 from psenet.launcher.checkpoints.best import offer, read_best
+from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.launcher.inference.saved_model import open_model
 from psenet.models.network import PSENet
 from psenet.models.weights.files import read_weights
@@ -210,3 +211,34 @@ def test_the_moving_average_is_what_is_kept_and_opened(tmp_path):
 def test_every_tenth_of_the_last_hundred_epochs_keeps_its_weights(tmp_path):
     train_here(tmp_path, "data.train.length=6", "train_cfg.epoch=110", stop_after=21)
     assert [path.name for path in tmp_path.glob("*ep.pdparams")] == ["checkpoint_20ep.pdparams"]
+
+
+def test_a_bare_resume_does_not_delete_weights_whose_checkpoint_is_gone(tmp_path):
+    (tmp_path / "best.pdparams").write_text("precious")
+    with pytest.raises(CheckpointError, match=r"would delete best\.pdparams"):
+        train_here(tmp_path, resume=True)
+
+
+def test_best_weights_step_aside_when_the_run_goes_on_without_their_validation(tmp_path):
+    train_here(tmp_path / "a", VAL, "train_cfg.eval_every=1", stop_after=4)
+    assert "best_step4.pdparams" in train_here(tmp_path / "b", resume=tmp_path / "a", stop_after=5)
+    assert open_model(tmp_path / "a", print).source.name == "best.pdparams"
+    assert open_model(tmp_path / "b", print).source.name == "checkpoint.pdparams"
+
+
+def test_a_checkpoint_that_was_found_stays_the_same_while_its_run_goes_on(tmp_path):
+    train_here(tmp_path, stop_after=1)
+    found, first = RunFolder(tmp_path).newest(pytest.fail), weights(tmp_path)
+    train_here(tmp_path, resume=True, stop_after=2)
+    assert weights(found.folder) == first != weights(tmp_path)
+    with pytest.raises(CheckpointError, match="choose a new folder"):
+        train_here(tmp_path, resume=found.folder, overwrite=True)
+
+
+def test_checkpoints_of_two_runs_in_one_folder_are_refused(tmp_path):
+    for name in "ab":
+        train_here(tmp_path / name, stop_after=1)
+    for path in (tmp_path / "a").glob("checkpoint.*"):
+        path.replace(tmp_path / "b" / path.name)
+    with pytest.raises(CheckpointError, match="more than one run"):
+        train_here(tmp_path / "b", resume=True)

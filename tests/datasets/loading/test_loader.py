@@ -38,7 +38,7 @@ def training_batches(section, plan):
 
 
 @pytest.mark.parametrize("plan", PARALLEL)
-@pytest.mark.parametrize("name", [*HOLDERS, "OpensLmdbLate"])
+@pytest.mark.parametrize("name", [*HOLDERS, "OpensLmdbLate", "CachesEnvironment"])
 def test_a_class_with_open_handles_gives_the_same_batches_in_parallel(tmp_path, name, plan):
     section = {"type": f"tests.user_classes:{name}", "path": stored(name, tmp_path)}
     expected = training_batches({"type": "GeneratedText"}, SERIAL)
@@ -100,7 +100,7 @@ def passes(factory, count=1, **options):
     loader = psenet.make_loader(factory, batch_size=5, collate_fn=lengths, **options)
     assert isinstance(loader, paddle.io.DataLoader)
     result = [[batch.tolist() for batch in loader] for _ in range(count)]
-    assert len(result[0]) == len(loader)
+    assert (len(result[0]), len(loader.dataset)) == (len(loader), 12)
     return result
 
 
