@@ -22,6 +22,7 @@ from psenet.launcher.checkpoints.checkpoint import (
 )
 from psenet.launcher.checkpoints.metrics import read_rows
 from psenet.launcher.checkpoints.original import OriginalCheckpoint
+from psenet.launcher.checkpoints.thresholds import THRESHOLDS
 
 #: While one more is being written, there are three.
 KEPT_GENERATIONS = 2
@@ -148,7 +149,7 @@ class RunFolder:
         with storage.writing_to(self.path):
             for path in (*(self.path / name for name in reversed(FILES)), *self.kept_weights()):
                 path.unlink(missing_ok=True)
-            for path in (self.metrics, self.initial_weights, *self.logs.glob("rank*.log")):
+            for path in (self.metrics, self.initial_weights, self.path / THRESHOLDS, *self.logs.glob("rank*.log")):
                 path.unlink(missing_ok=True)
             for generation in self._checkpoint_folders():
                 self._discard(generation)
