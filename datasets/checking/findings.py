@@ -53,7 +53,7 @@ def examine(records: Records, index: int, *, decode: bool) -> Findings:
         findings.problems.append(Problem(findings.image, None, message))
         return findings
     findings.size = header.size(entry.upright)
-    findings.heights = [_height(word.polygon) for word in entry.instances if not word.ignore]
+    findings.heights = [text_height(word.polygon) for word in entry.instances if not word.ignore]
     findings.problems += _placement_problems(entry, header)
     return findings
 
@@ -90,7 +90,7 @@ def _leaves(word: Instance, size: tuple[int, int]) -> bool:
     return word.polygon.min() < -_SLACK_PIXELS or bool((word.polygon.max(axis=0) > np.add(size, _SLACK_PIXELS)).any())
 
 
-def _height(polygon: NDArray[np.float32]) -> float:
+def text_height(polygon: NDArray[np.float32]) -> float:
     """The short side of the rectangle with the same area and perimeter, which suits curved words too."""
     area, quarter = cv2.contourArea(polygon), cv2.arcLength(polygon, True) / 4
     return quarter - np.sqrt(quarter**2 - area) if quarter**2 > area else np.sqrt(area)

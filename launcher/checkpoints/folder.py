@@ -46,6 +46,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def review(self) -> Path:
+        return self.path / "review.json"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -149,7 +153,13 @@ class RunFolder:
         with storage.writing_to(self.path):
             for path in (*(self.path / name for name in reversed(FILES)), *self.kept_weights()):
                 path.unlink(missing_ok=True)
-            for path in (self.metrics, self.initial_weights, self.path / THRESHOLDS, *self.logs.glob("rank*.log")):
+            for path in (
+                self.metrics,
+                self.review,
+                self.initial_weights,
+                self.path / THRESHOLDS,
+                *self.logs.glob("rank*.log"),
+            ):
                 path.unlink(missing_ok=True)
             for generation in self._checkpoint_folders():
                 self._discard(generation)

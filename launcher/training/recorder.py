@@ -1,7 +1,7 @@
 """What rank 0 writes to the run folder and reports. On other ranks all of this does nothing."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from psenet.configs.loader import to_plain
@@ -13,6 +13,7 @@ from psenet.launcher.processes.messages import Finishing, Phase
 from psenet.launcher.training.events import Evaluated, StepDone
 from psenet.launcher.training.job import Job
 from psenet.launcher.training.schedule import Position
+from psenet.launcher.watching.review import Picture, Review, write_review
 
 #: The most training time that a crash can cost.
 SAVE_SECONDS = 600
@@ -44,6 +45,9 @@ class Recorder:
             row = _row("eval", position, values)
             self._metrics.append(row)
             self._link.send(Evaluated(row))
+
+    def review(self, review: Review, samples: Iterable[Picture]) -> None:
+        write_review(self._job.request.folder.review, review)
 
     def save_is_due(self, position: Position) -> bool:
         every = self._job.config.train_cfg.save_every

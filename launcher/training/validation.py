@@ -17,6 +17,7 @@ from psenet.launcher.training.events import Evaluating, Notice
 from psenet.launcher.training.job import Job
 from psenet.launcher.training.recorder import Recorder
 from psenet.launcher.training.schedule import Position, Split
+from psenet.launcher.watching.reviewer import Reviewer
 from psenet.models.weights.files import read_weights
 
 
@@ -56,9 +57,14 @@ class Validator:
             return not stop()
 
         predictor = Predictor(self._network, section.short_size, config.test_cfg)
-        counts = evaluate_among(self._group, predictor, records, go_on)
+        reviewer = Reviewer(section.short_size)
+        counts = evaluate_among(self._group, predictor, records, go_on, reviewer.see)
         if counts is None:
             return False
+        shares = self._group.gather(reviewer.share())
+        if leads and (split == "val" or not config.data.val):
+            review = reviewer.review(shares, records, split, position.step)
+            self._recorder.review(review, reviewer.samples(shares, records))
         values = {"split": split, **summary(counts), "weights_step": kept.step if kept else position.step}
         if leads and split == "val" and (fingerprint := self._job.val_fingerprint):
             self._recorder.finish_saving()  # best weights never lie in a folder that has no checkpoint

@@ -1,0 +1,103 @@
+"""Looks on while images are scored, and keeps what a person will want to see.
+
+Each rank keeps a fixed number of images as an index and polygons, which is little enough to send as JSON.
+Rank 0 then reads those few images again. Ties go by index, so the result is the same for any rank count.
+"""
+
+import base64
+import bisect
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from psenet.datasets.checking.findings import text_height
+from psenet.datasets.records import Record, Records
+from psenet.datasets.scoring.protocols import Matching
+from psenet.launcher.watching.review import Kind, Mark, Picture, Review, SizeBand
+
+WORST_IMAGES = 12
+#: The first images of the split, which dashboards show at every evaluation so that progress can be seen.
+SAMPLE_IMAGES = 4
+#: Where each band of text heights starts.
+_BANDS = (0, 8, 12, 16, 24, 32, 48, 64, 96)
+_THUMBNAIL_SIDE = 960
+_JPEG_QUALITY = 75
+
+#: What one rank saw. It fits JSON.
+Share = dict[str, Any]
+
+
+class _Seen(NamedTuple):
+    """Sorts worst first: by hmean, and then by the number of mistakes."""
+
+    hmean: float
+    minus_mistakes: int
+    position: int
+    marks: list[tuple[Kind, list[list[float]], str]]
+
+
+class Reviewer:
+    def __init__(self, short_size: int) -> None:
+        self._short_size = short_size
+        self._words, self._found = [0] * len(_BANDS), [0] * len(_BANDS)
+        self._worst: list[_Seen] = []
+        self._samples: list[_Seen] = []
+
+    def see(self, index: int, record: Record, polygons: Sequence[NDArray], matching: Matching) -> None:
+        scale, missed = self._short_size / min(record.image.shape[:2]), set(matching.misses)
+        for position, word in enumerate(record.instances):
+            if not word.ignore:
+                band = bisect.bisect_right(_BANDS, text_height(word.polygon) * scale) - 1
+                self._words[band] += 1
+                self._found[band] += position not in missed
+
+        mistakes = len(matching.misses) + len(matching.false_alarms)
+        seen = _Seen(matching.counts.hmean, -mistakes, index, [])
+        if mistakes:
+            bisect.insort(self._worst, seen)
+            del self._worst[WORST_IMAGES:]
+        if index < SAMPLE_IMAGES:
+            self._samples.append(seen)
+        if seen in self._worst or seen in self._samples:
+            seen.marks.extend(
+                (kind, np.round(np.asarray(polygon, float), 1).tolist(), text)
+                for kind, polygon, text in _marks(record, polygons, matching)
+            )
+
+    def share(self) -> Share:
+        return {"words": self._words, "found": self._found, "worst": self._worst, "samples": self._samples}
+
+    def review(self, shares: Sequence[Share], records: Records, split: str, step: int) -> Review:
+        words, found = (np.sum([share[key] for share in shares], axis=0).tolist() for key in ("words", "found"))
+        sizes = [SizeBand(*band) for band in zip(_BANDS, words, found, strict=True)]
+        worst = sorted(_Seen(*seen) for share in shares for seen in share["worst"])[:WORST_IMAGES]
+        return Review(split, step, len(records), self._short_size, sizes, [_picture(seen, records) for seen in worst])
+
+    @staticmethod
+    def samples(shares: Sequence[Share], records: Records) -> Iterator[Picture]:
+        """Reads no image until it is asked for one."""
+        samples = [_Seen(*seen) for share in shares for seen in share["samples"]]
+        return (_picture(seen, records) for seen in sorted(samples, key=lambda seen: seen.position))
+
+
+def _marks(record: Record, polygons: Sequence[NDArray], matching: Matching) -> Iterator[tuple[Kind, NDArray, str]]:
+    """In the order to draw them, so that mistakes lie on top."""
+    words = record.instances
+    yield from (("ignored", word.polygon, word.text) for word in words if word.ignore)
+    yield from (("hit", polygons[detection], words[word].text) for word, detection in matching.hits)
+    yield from (("miss", words[word].polygon, words[word].text) for word in matching.misses)
+    yield from (("false_alarm", polygons[detection], "") for detection in matching.false_alarms)
+
+
+def _picture(seen: _Seen, records: Records) -> Picture:
+    record = records[seen.position]
+    height, width = record.image.shape[:2]
+    scale = min(1, _THUMBNAIL_SIDE / max(height, width))
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    pixels = cv2.cvtColor(cv2.resize(record.image, size, interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2BGR)
+    jpeg = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1]
+    marks = [Mark(*mark) for mark in seen.marks]
+    return Picture(record.name, seen.hmean, width, height, base64.b64encode(jpeg.tobytes()).decode(), marks)
