@@ -1,6 +1,6 @@
 """The one path from an image to polygons."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,25 +8,41 @@ from typing import TypeVar
 import numpy as np
 
 from psenet.configs.schema import TestConfig
+from psenet.launcher.inference.scaling import ShortSize, rescale
+from psenet.launcher.inference.tiling import Network, compute_logits
 from psenet.models.postprocess import Detection, decode
-from psenet.models.preprocess import resize_for_test, to_input
 
 T = TypeVar("T")
 #: An image's height and width.
 Size = tuple[int, int]
 
 
+@dataclass(frozen=True, eq=False)
+class Logits:
+    """What the network made of one image. It can be decoded many times, with other thresholds."""
+
+    #: Float32 (maps, h, w), at a quarter of `input_size`. Map 0 is the text, and the last the smallest kernel.
+    maps: np.ndarray
+    #: Of the image as the network saw it, and as it was given.
+    input_size: Size
+    image_size: Size
+
+    def decode(self, config: TestConfig) -> list[Detection]:
+        return decode(self.maps, self.input_size, self.image_size, config)
+
+
 @dataclass(frozen=True)
 class Predictor:
-    #: Maps normalised float32 (1, 3, H, W) to logits (1, maps, H / 4, W / 4).
-    network: Callable[[np.ndarray], np.ndarray]
-    short_size: int
+    network: Network
+    short_size: ShortSize
     config: TestConfig
 
     def __call__(self, image: np.ndarray) -> list[Detection]:
         """`image` is uint8 (height, width, 3) RGB."""
-        inputs, size = self._prepare(image)
-        return decode(self.network(inputs)[0], inputs.shape[2:], size, self.config)
+        return self.logits(image).decode(self.config)
+
+    def logits(self, image: np.ndarray) -> Logits:
+        return self._run(*self._prepare(image))
 
     def many(self, images: Iterable[np.ndarray]) -> Iterator[list[Detection]]:
         """Like `map(self, images)`, but the next image is read and the last decoded while the network runs.
@@ -36,12 +52,15 @@ class Predictor:
         """
         with ThreadPoolExecutor(1, "reader") as reader, ThreadPoolExecutor(1, "decoder") as decoder:
             yield from _one_behind(
-                decoder.submit(decode, self.network(inputs)[0], inputs.shape[2:], size, self.config)
-                for inputs, size in _one_ahead(map(self._prepare, images), reader)
+                decoder.submit(self._run(scaled, size).decode, self.config)
+                for scaled, size in _one_ahead(map(self._prepare, images), reader)
             )
 
     def _prepare(self, image: np.ndarray) -> tuple[np.ndarray, Size]:
-        return to_input(resize_for_test(image, self.short_size)), image.shape[:2]
+        return rescale(image, self.short_size), image.shape[:2]
+
+    def _run(self, scaled: np.ndarray, image_size: Size) -> Logits:
+        return Logits(compute_logits(self.network, scaled), scaled.shape[:2], image_size)
 
 
 def _one_ahead(items: Iterator[T], thread: Executor) -> Iterator[T]:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from psenet.errors import CheckpointError
-from psenet.launcher.checkpoints import best
-from psenet.launcher.checkpoints.checkpoint import MANIFEST, WEIGHTS, Arrays, Checkpoint
+from psenet.launcher.checkpoints import best, storage
+from psenet.launcher.checkpoints.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Arrays, Checkpoint
 from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.models.weights.files import read_weights
+
+_REMEDY = "Give a run folder, an export folder or a .pdparams file."
 
 
 @dataclass(frozen=True)
@@ -19,23 +21,34 @@ class SavedModel:
     source: Path
     #: Plain values, or None for weights that psenet did not train.
     config: dict[str, Any] | None
+    checksum: str
+    #: The run that wrote them, where that is known.
+    run_folder: Path | None
 
 
 def open_model(path: Path, notify: Callable[[str], None]) -> SavedModel:
     """A weights file, or a run folder's best weights, else its latest."""
     if not path.exists():
-        raise CheckpointError(f"{path}: no such file or folder. Give a run folder or a .pdparams file.")
+        raise CheckpointError(f"{path}: no such file or folder. {_REMEDY}")
     if path.is_file():
-        return SavedModel(read_weights(path), path, _config_beside(path))
+        config = _config_beside(path)
+        return _from_file(path, config, path.parent if config else None)
     newest = RunFolder(path).newest(notify)
     if newest is None:
-        raise CheckpointError(f"{path}: there is no {MANIFEST} in that folder. Give a run folder or a .pdparams file.")
+        raise CheckpointError(f"{path}: there is no {MANIFEST} in that folder. {_REMEDY}")
     config = newest.manifest.config if isinstance(newest, Checkpoint) else None
     if (path / best.WEIGHTS).exists():
         if best.read_best(path) or not (path / best.RECORD).exists():
-            return SavedModel(read_weights(path / best.WEIGHTS), path / best.WEIGHTS, config)
+            return _from_file(path / best.WEIGHTS, config, path)
         notify(f"{path / best.WEIGHTS} does not match its checksum in {best.RECORD}. Using the latest weights.")
-    return SavedModel(newest.read().for_inference(), newest.folder / WEIGHTS, config)
+    state = newest.read()
+    averaged = any(key.endswith("/ema") for key in state.optimizer)
+    checksum = storage.checksum(newest.folder / (OPTIMIZER if averaged else WEIGHTS))
+    return SavedModel(state.for_inference(), newest.folder / WEIGHTS, config, checksum, path)
+
+
+def _from_file(path: Path, config: dict[str, Any] | None, run_folder: Path | None) -> SavedModel:
+    return SavedModel(read_weights(path), path, config, storage.checksum(path), run_folder)
 
 
 def _config_beside(weights: Path) -> dict[str, Any] | None:
