@@ -7,40 +7,40 @@ from paddle import nn
 from paddle.nn import functional as F
 
 from psenet.configs.schema import STAGE_CHANNELS, BackboneConfig
-from psenet.models.network.layers import ConvBlock, conv
+from psenet.models.network.layers import ConvBlock, ResNetConv, relu
 
 
 def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
     if inputs == outputs and stride == 1:
         return nn.Identity()
-    return nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2D(outputs))
+    return nn.Sequential(ResNetConv(inputs, outputs, 1, stride), nn.BatchNorm2D(outputs))
 
 
 class BasicBlock(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = conv(inputs, outputs, 3, stride), nn.BatchNorm2D(outputs)
-        self.conv2, self.bn2 = conv(outputs, outputs, 3), nn.BatchNorm2D(outputs)
+        self.conv1, self.bn1 = ResNetConv(inputs, outputs, 3, stride), nn.BatchNorm2D(outputs)
+        self.conv2, self.bn2 = ResNetConv(outputs, outputs, 3), nn.BatchNorm2D(outputs)
         self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        y = F.relu(self.bn1(self.conv1(x)))
-        return F.relu(self.bn2(self.conv2(y)) + self.downsample(x))
+        y = relu(self.bn1(self.conv1(x)))
+        return relu(self.bn2(self.conv2(y)), plus=self.downsample(x))
 
 
 class Bottleneck(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         width = outputs // 4
-        self.conv1, self.bn1 = conv(inputs, width, 1), nn.BatchNorm2D(width)
-        self.conv2, self.bn2 = conv(width, width, 3, stride), nn.BatchNorm2D(width)
-        self.conv3, self.bn3 = conv(width, outputs, 1), nn.BatchNorm2D(outputs)
+        self.conv1, self.bn1 = ResNetConv(inputs, width, 1), nn.BatchNorm2D(width)
+        self.conv2, self.bn2 = ResNetConv(width, width, 3, stride), nn.BatchNorm2D(width)
+        self.conv3, self.bn3 = ResNetConv(width, outputs, 1), nn.BatchNorm2D(outputs)
         self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        y = F.relu(self.bn1(self.conv1(x)))
-        y = F.relu(self.bn2(self.conv2(y)))
-        return F.relu(self.bn3(self.conv3(y)) + self.downsample(x))
+        y = relu(self.bn1(self.conv1(x)))
+        y = relu(self.bn2(self.conv2(y)))
+        return relu(self.bn3(self.conv3(y)), plus=self.downsample(x))
 
 
 _RESNETS = {
@@ -57,10 +57,10 @@ class ResNet(nn.Layer):
     def __init__(self, config: BackboneConfig) -> None:
         super().__init__()
         self.deep_stem = config.stem == "deep"
-        self.conv1, self.bn1 = conv(3, 64, 3 if self.deep_stem else 7, stride=2), nn.BatchNorm2D(64)
+        self.conv1, self.bn1 = ResNetConv(3, 64, 3 if self.deep_stem else 7, stride=2), nn.BatchNorm2D(64)
         if self.deep_stem:
-            self.conv2, self.bn2 = conv(64, 64, 3), nn.BatchNorm2D(64)
-            self.conv3, self.bn3 = conv(64, 128, 3), nn.BatchNorm2D(128)
+            self.conv2, self.bn2 = ResNetConv(64, 64, 3), nn.BatchNorm2D(64)
+            self.conv3, self.bn3 = ResNetConv(64, 128, 3), nn.BatchNorm2D(128)
 
         block, depths = _RESNETS[config.type]
         channels = (128 if self.deep_stem else 64, *STAGE_CHANNELS[config.type])
@@ -70,10 +70,10 @@ class ResNet(nn.Layer):
         )
 
     def forward(self, images: paddle.Tensor) -> list[paddle.Tensor]:
-        x = F.relu(self.bn1(self.conv1(images)))
+        x = relu(self.bn1(self.conv1(images)))
         if self.deep_stem:
-            x = F.relu(self.bn2(self.conv2(x)))
-            x = F.relu(self.bn3(self.conv3(x)))
+            x = relu(self.bn2(self.conv2(x)))
+            x = relu(self.bn3(self.conv3(x)))
         c2 = self.layer1(F.max_pool2d(x, kernel_size=3, stride=2, padding=1))
         c3 = self.layer2(c2)
         c4 = self.layer3(c3)

@@ -15,21 +15,21 @@ from paddle import nn
 from paddle.nn import functional as F
 
 from psenet.models import bilinear
-from psenet.models.network.layers import conv
-from psenet.models.network.upsampling import eager_on_cpu, upsample_like
+from psenet.models.network.layers import Conv, convolve_3x3, relu
+from psenet.models.network.upsampling import eager_on_cpu, resample, upsample_like
 
 
 class Head(nn.Layer):
     def __init__(self, inputs: int, hidden: int, maps: int) -> None:
         super().__init__()
-        self.conv1 = conv(inputs, hidden, 3, bias=True)
+        self.conv1 = Conv(inputs, hidden, 3, bias=True)
         self.bn1 = nn.BatchNorm2D(hidden)
-        self.conv2 = conv(hidden, maps, 1, bias=True)
+        self.conv2 = Conv(hidden, maps, 1, bias=True)
 
     def forward(self, levels: Sequence[paddle.Tensor]) -> paddle.Tensor:
         """Map four levels (N, inputs / 4, h, w), finest first, to logits at the finest one's size."""
         convolve = convolve_by_level if eager_on_cpu(levels[0]) else convolve_joined
-        return self.conv2(F.relu(self.bn1(convolve(self.conv1, levels))))
+        return self.conv2(relu(self.bn1(convolve(self.conv1, levels))))
 
 
 def convolve_joined(layer: nn.Conv2D, levels: Sequence[paddle.Tensor]) -> paddle.Tensor:
@@ -53,10 +53,10 @@ def convolve_by_level(layer: nn.Conv2D, levels: Sequence[paddle.Tensor]) -> padd
         # One 1x1 convolution for each column of taps. Its three rows come out stacked along the height.
         columns = weight.transpose([3, 0, 2, 1]).reshape([3, outputs * 3, channels, 1, 1]).unbind()
         mixed = [F.conv2d(level, column).reshape([batch, outputs, 3 * h, w]) for column in columns]
-        wide.append(paddle.matmul(paddle.concat(mixed, axis=3), _shifted(w, width), transpose_y=True))
+        wide.append(resample(paddle.concat(mixed, axis=3), _shifted(w, width), axis=3))
         row_matrices.append(_shifted(h, height))
-    coarse = paddle.matmul(paddle.concat(row_matrices, axis=1), paddle.concat(wide, axis=2))
-    return F.conv2d(finest, finest_weight, padding=1) + coarse
+    coarse = resample(paddle.concat(wide, axis=2), paddle.concat(row_matrices, axis=1), axis=2)
+    return convolve_3x3(finest, finest_weight) + coarse
 
 
 @lru_cache(maxsize=64)
