@@ -139,7 +139,7 @@ def _check_source(source: Source, key: str, draft: Draft) -> None:
             f"Set it to one of {', '.join(SOURCE_TYPES)}, or to module:Class for a class of your own.",
         )
     _check_unused(source, SOURCE_TYPES[source.type], key, draft)
-    if source.type == "TextDataset" and source.path is None:
+    if source.type == "TextDataset" and source.path is None and key != "data.train":
         raise draft.error(key, f"{key}.path is missing. Set it to a folder or a label file, or use --data.")
 
 

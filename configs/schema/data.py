@@ -87,6 +87,8 @@ class TrainData(Section):
     word_crops: Fraction = 0.0
     #: The share of the images that becomes `data.val`, chosen by the seed.
     holdout: BelowOne = 0.0
+    #: A set with fewer samples than this is repeated within each epoch.
+    min_epoch_size: Count = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,6 +46,8 @@ class TrainConfig:
     save_every: Count = 0
     #: In epochs. 0 turns evaluation off.
     eval_every: Count = 10
+    #: At the end, choose `min_score` and `min_area` for the best weights on `data.val`, and store them with the run.
+    tune_thresholds: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,4 +59,6 @@ class TestConfig:
     #: How many maps decoding uses, from the text map on. The loader fills in all of them.
     kernel_num: MapCount = 7
     bbox_type: Literal["rect", "poly"] = "rect"
+    protocol: Literal["iou", "deteval"] = "iou"
+    #: Where `evaluate` writes its detections: a zip, or else a folder.
     result_path: str | None = None

@@ -12,12 +12,13 @@ class Counts:
     ground_truth: int = 0
     #: Detections that do not lie on an ignored word.
     detections: int = 0
-    #: What the matches are worth. The IoU protocol gives both 1 a match; others give part credit for splits.
+    #: What the matches are worth. The IoU protocol gives both 1 a match; DetEval gives part credit for splits.
     recall_credit: float = 0.0
     precision_credit: float = 0.0
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+        # Credits are multiples of a fifth. Rounding makes their sum the same in any order, so for any rank count.
+        return Counts(*(round(ours + theirs, 6) for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def precision(self) -> float:

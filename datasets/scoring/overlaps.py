@@ -7,6 +7,9 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+#: What a protocol returns: the matched pairs as (word, detection), and the credit for recall and for precision.
+Matches = tuple[list[tuple[int, int]], float, float]
+
 
 @dataclass(frozen=True)
 class Overlaps:

@@ -8,15 +8,13 @@ from numpy.typing import NDArray
 
 from psenet.datasets.records import Instance
 from psenet.datasets.scoring.counts import Counts
-from psenet.datasets.scoring.overlaps import Overlaps, find_overlaps, to_shapes
+from psenet.datasets.scoring.deteval import match_by_deteval
+from psenet.datasets.scoring.overlaps import Matches, Overlaps, find_overlaps, to_shapes
 from psenet.errors import ConfigError
 
 MIN_IOU = 0.5
 #: A detection with more than this share of its area in one ignored word is dropped.
 MAX_IGNORED_SHARE = 0.5
-
-#: The matched pairs as (word, detection), the credit for recall, and the credit for precision.
-Matches = tuple[list[tuple[int, int]], float, float]
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def match_by_iou(overlaps: Overlaps) -> Matches:
     return list(pairs.items()), float(len(pairs)), float(len(pairs))
 
 
-PROTOCOLS: dict[str, Callable[[Overlaps], Matches]] = {"iou": match_by_iou}
+PROTOCOLS: dict[str, Callable[[Overlaps], Matches]] = {"iou": match_by_iou, "deteval": match_by_deteval}
 
 
 def score_image(detections: Sequence[NDArray], instances: Sequence[Instance], protocol: str = "iou") -> Counts:

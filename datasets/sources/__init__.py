@@ -8,7 +8,7 @@ from typing import Literal
 
 from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, DataConfig, Section, Source
 from psenet.datasets.records import Records
-from psenet.datasets.sources.combined import Mix, first, hold_out
+from psenet.datasets.sources.combined import Mix, Repeated, first, hold_out
 from psenet.datasets.sources.custom import open_custom
 from psenet.datasets.sources.generated import GeneratedText
 from psenet.datasets.sources.labelled import OnError, open_labelled
@@ -39,10 +39,12 @@ def open_split(data: DataConfig, split: Split, seed: int, notify: Callable[[str]
 
 def select_split(records: Records, data: DataConfig, split: Split, seed: int) -> Records:
     """The side of a holdout that `split` stands for, given all training records. Without one, `records`."""
-    if not data.train.holdout or split == "test":
-        return records
-    kept, held = hold_out(records, data.train.holdout, seed)
-    return kept if split == "train" else first(held, data.val.limit if data.val else None)
+    if data.train.holdout and split != "test":
+        kept, held = hold_out(records, data.train.holdout, seed)
+        records = kept if split == "train" else first(held, data.val.limit if data.val else None)
+    if data.train.min_epoch_size and split == "train" and len(records):
+        return Repeated(records, data.train.min_epoch_size)
+    return records
 
 
 def open_source(source: Source, key: str, on_error: OnError | None = None) -> Records:
@@ -58,7 +60,12 @@ def _open_whole(source: Source, key: str, on_error: OnError) -> Records:
     if source.type in LAYOUTS:
         return open_labelled(source, partial(LAYOUTS[source.type].locate, source, key), key, on_error)
     if source.type == "TextDataset":
-        if source.path and is_pack(source.path):
+        if source.path is None:  # a recipe may leave it to --data, and its weights need no data to be used
+            raise ConfigError(
+                f"{key}.path is missing. Give your labels with --data PATH: a folder, a label file or a pack. "
+                "`psenet check PATH` shows whether they can be read."
+            )
+        if is_pack(source.path):
             return Pack(source.path, source.exif)
         return open_labelled(source, partial(locate, source, key), key, on_error)
     if source.type == "GeneratedText":

@@ -1,6 +1,7 @@
-"""Records made of other records: a section's `limit`, `holdout` and `sources`."""
+"""Records made of other records: a section's `limit`, `holdout`, `min_epoch_size` and `sources`."""
 
 import hashlib
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -59,6 +60,20 @@ def hold_out(records: Records, share: float, seed: int) -> tuple[Records, Record
         Selection(records, np.flatnonzero(~held), f"{len(records) - count:,} of", f" without {count} by {seed}"),
         Selection(records, np.flatnonzero(held), f"{count:,} held out of", f" only {count} by {seed}"),
     )
+
+
+class Repeated(Selection):
+    """All of `records`, weighted up so that an epoch has at least `samples` of them."""
+
+    def __init__(self, records: Records, samples: int) -> None:
+        super().__init__(records, np.arange(len(records)), "", "")
+        self._times = math.ceil(samples / sum(length * weight for length, weight in records.weights()))
+
+    def describe(self) -> str:
+        return self._records.describe() + f", {self._times:,} times an epoch" * (self._times > 1)
+
+    def weights(self) -> tuple[tuple[int, float], ...]:
+        return tuple((length, weight * self._times) for length, weight in self._records.weights())
 
 
 class Mix(Records):

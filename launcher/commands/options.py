@@ -27,8 +27,9 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_protocol(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--protocol", choices=("iou",), default="iou", help="how to match detections to labels")
+def add_protocol(parser: argparse.ArgumentParser, default: str | None = "iou") -> None:
+    meaning = f"iou is ICDAR 2015's, and deteval is Total-Text's; default: {default or 'test_cfg.protocol'}"
+    parser.add_argument("--protocol", choices=("iou", "deteval"), default=default, help=meaning)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -28,6 +28,7 @@ _INCIDENTAL = (
     "train_cfg.log_every",
     "train_cfg.save_every",
     "train_cfg.eval_every",
+    "train_cfg.tune_thresholds",
     "test_cfg",
 )
 

@@ -72,6 +72,8 @@ class Job:
         thresholds = float(test.min_score), float(test.min_area), test.kernel_num, test.bbox_type
         # The fingerprint of a user's class knows only its length.
         terms = f"{self.data.fingerprints['val']} {val.short_size} {thresholds}{val.arguments or ''}"
+        if test.protocol != "iou":  # which goes unsaid, so that the scores of runs without the key still compare
+            terms += f" {test.protocol}"
         return hashlib.sha256(terms.encode()).hexdigest()
 
     def splits_owed(self) -> list[Split]:

@@ -12,7 +12,7 @@ from psenet.datasets.loading.training import sample_bytes
 from psenet.datasets.problems import way_out
 from psenet.datasets.records import Records
 from psenet.datasets.sources import SPLITS, open_split
-from psenet.errors import ConfigError, DataError
+from psenet.errors import ConfigError, DataError, InputError
 from psenet.launcher.checkpoints.checkpoint import Arrays
 from psenet.launcher.inference.saved_model import open_model
 from psenet.launcher.processes.placement import Placement
@@ -119,7 +119,13 @@ def initial_weights(config: Config, shapes: dict[str, Shape], notify: Notify) ->
         arrays = fit.arrays
     backbone = config.model.backbone
     if backbone.pretrained and any(key.startswith("backbone.") and key not in arrays for key in shapes):
-        fit = fit_backbone(backbone, shapes)
+        try:
+            fit = fit_backbone(backbone, shapes)
+        except InputError as error:
+            if not pretrain or isinstance(backbone.pretrained, str):
+                raise
+            notify(f"{error}\nGoing on without ImageNet weights: what train_cfg.pretrain lacks starts fresh.")
+            return arrays
         notify(fit.report())
         arrays = fit.arrays | arrays
     return arrays
