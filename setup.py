@@ -15,6 +15,6 @@ setup(
             for package in find_namespace_packages(folder, exclude=["*__pycache__"])
         ),
     ],
-    package_data={"psenet": ["py.typed"]},
+    package_data={"psenet": ["py.typed"], "psenet.launcher.watching.report": ["*.css"]},
     include_package_data=False,
 )

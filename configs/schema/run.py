@@ -46,6 +46,8 @@ class TrainConfig:
     save_every: Count = 0
     #: In epochs. 0 turns evaluation off.
     eval_every: Count = 10
+    #: Each gets the metrics and sample predictions, if its library is installed.
+    dashboards: tuple[Literal["tensorboard", "visualdl"], ...] = ("tensorboard", "visualdl")
     #: At the end, choose `min_score` and `min_area` for the best weights on `data.val`, and store them with the run.
     tune_thresholds: bool = False
 

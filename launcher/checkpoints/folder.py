@@ -50,6 +50,14 @@ class RunFolder:
         return self.path / "review.json"
 
     @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def dashboards(self) -> Path:
+        return self.path / "dashboards"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -156,11 +164,13 @@ class RunFolder:
             for path in (
                 self.metrics,
                 self.review,
+                self.report,
                 self.initial_weights,
                 self.path / THRESHOLDS,
                 *self.logs.glob("rank*.log"),
             ):
                 path.unlink(missing_ok=True)
+            shutil.rmtree(self.dashboards, ignore_errors=True)
             for generation in self._checkpoint_folders():
                 self._discard(generation)
 

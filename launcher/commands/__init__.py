@@ -7,9 +7,17 @@ from collections.abc import Sequence
 
 import psenet
 from psenet.errors import PSENetError
-from psenet.launcher.commands import check, doctor, evaluate, pack, score, train
+from psenet.launcher.commands import check, doctor, evaluate, pack, report, score, train
 
-COMMANDS = {"train": train, "check": check, "pack": pack, "evaluate": evaluate, "score": score, "doctor": doctor}
+COMMANDS = {
+    "train": train,
+    "check": check,
+    "pack": pack,
+    "evaluate": evaluate,
+    "score": score,
+    "report": report,
+    "doctor": doctor,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

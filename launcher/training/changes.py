@@ -28,6 +28,7 @@ _INCIDENTAL = (
     "train_cfg.log_every",
     "train_cfg.save_every",
     "train_cfg.eval_every",
+    "train_cfg.dashboards",
     "train_cfg.tune_thresholds",
     "test_cfg",
 )
@@ -51,7 +52,7 @@ def allowed_changes(checkpoint: Checkpoint, config: Config, data_fingerprint: st
     return changes
 
 
-def flat_config(config: Config) -> Iterator[tuple[str, Any]]:
+def flat_config(config: Config | dict[str, Any]) -> Iterator[tuple[str, Any]]:
     def walk(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in values.items():
             yield from (walk(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)])

@@ -44,7 +44,7 @@ def train_rank(job: Job, link: Link, group: Group) -> Outcome:
             going = going and validator.run(splits, position, pace.must_stop)
         elif position.step == last_step:
             going = True  # a request to stop came too late to change anything
-    recorder.finish_saving()
+    recorder.close()
 
     if not going:
         return Outcome(position.step, "signal" if any(group.gather(link.stop_requested)) else "--time-limit")

@@ -10,9 +10,10 @@ from psenet.launcher.checkpoints.metrics import MetricsLog
 from psenet.launcher.checkpoints.saver import Saver
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.messages import Finishing, Phase
-from psenet.launcher.training.events import Evaluated, StepDone
+from psenet.launcher.training.events import Evaluated, Notice, StepDone
 from psenet.launcher.training.job import Job
 from psenet.launcher.training.schedule import Position
+from psenet.launcher.watching.dashboards import Dashboards
 from psenet.launcher.watching.review import Picture, Review, write_review
 
 #: The most training time that a crash can cost.
@@ -28,26 +29,32 @@ class Recorder:
         self._metrics = MetricsLog(job.request.folder.metrics, job.start.step) if link.rank == 0 else None
         if self._metrics and job.checkpoint:
             self._metrics.append({"event": "resume", "step": job.start.step, "ranks": ranks, "time": time.time()})
+        self._dashboards = _open_dashboards(job, link) if link.rank == 0 else None
 
     @property
     def save_seconds(self) -> float:
         return self._saver.seconds
 
     def step(self, position: Position, values: dict[str, Any]) -> None:
-        if self._metrics:
+        if self._metrics and self._dashboards:
             self._saver.check()
             row = _row("train", position, values)
             self._metrics.append(row)
+            self._dashboards.add(row)
             self._link.send(StepDone(position, row))
 
     def evaluation(self, position: Position, values: dict[str, Any]) -> None:
-        if self._metrics:
+        if self._metrics and self._dashboards:
             row = _row("eval", position, values)
             self._metrics.append(row)
+            self._dashboards.add(row)
             self._link.send(Evaluated(row))
 
     def review(self, review: Review, samples: Iterable[Picture]) -> None:
-        write_review(self._job.request.folder.review, review)
+        """Call this before `evaluation`, whose row tells a resume that nothing is left to do."""
+        if self._dashboards:
+            write_review(self._job.request.folder.review, review)
+            self._dashboards.keep_samples(review.split, review.step, samples)
 
     def save_is_due(self, position: Position) -> bool:
         every = self._job.config.train_cfg.save_every
@@ -75,6 +82,17 @@ class Recorder:
     def finish_saving(self) -> None:
         self._link.enter(Phase("finishing a save"))
         self._saver.wait()
+
+    def close(self) -> None:
+        self.finish_saving()
+        if self._dashboards:
+            self._dashboards.close()
+
+
+def _open_dashboards(job: Job, link: Link) -> Dashboards:
+    options = job.config.train_cfg
+    last_step = job.start.step + job.start.steps_left(options.epoch)
+    return Dashboards(job.request.folder, options.dashboards, last_step, lambda text: link.send(Notice(text)))
 
 
 def _row(event: str, position: Position, values: dict[str, Any]) -> dict[str, Any]:
