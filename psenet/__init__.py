@@ -17,14 +17,18 @@ if TYPE_CHECKING:
     from psenet.configs.loader import load_config
     from psenet.configs.schema import Config
     from psenet.datasets.loading.general import make_loader
+    from psenet.launcher.inference.detector import Detector
     from psenet.launcher.processes.general import launch
     from psenet.launcher.training.run import train
+    from psenet.models.postprocess import Detection
 
-__all__ = ["Config", "errors", "launch", "load_config", "make_loader", "train"]
+__all__ = ["Config", "Detection", "Detector", "errors", "launch", "load_config", "make_loader", "train"]
 
 # Imported on first use, so that `psenet --help` does not wait for NumPy or Paddle.
 _HOMES = {
     "Config": "psenet.configs.schema",
+    "Detection": "psenet.models.postprocess",
+    "Detector": "psenet.launcher.inference.detector",
     "launch": "psenet.launcher.processes.general",
     "load_config": "psenet.configs.loader",
     "make_loader": "psenet.datasets.loading.general",

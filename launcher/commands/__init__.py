@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import psenet
 from psenet.errors import PSENetError
-from psenet.launcher.commands import check, doctor, evaluate, pack, report, score, train
+from psenet.launcher.commands import check, doctor, evaluate, export, pack, predict, report, score, train
 
 COMMANDS = {
     "train": train,
@@ -15,6 +15,8 @@ COMMANDS = {
     "pack": pack,
     "evaluate": evaluate,
     "score": score,
+    "predict": predict,
+    "export": export,
     "report": report,
     "doctor": doctor,
 }

@@ -1,6 +1,12 @@
 """Options that several commands share."""
 
 import argparse
+from pathlib import Path
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", type=Path, help="a run or export folder, or a .pdparams file")
+    parser.add_argument("--config", metavar="CONFIG", help="the model's config; default: the one saved with it")
 
 
 def add_label_options(parser: argparse.ArgumentParser) -> None:

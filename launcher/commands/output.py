@@ -1,8 +1,7 @@
 """How commands speak. Results go to standard output, and all else to standard error."""
 
-import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -12,18 +11,18 @@ def notify(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
+def with_progress(items: Sequence[T], description: str) -> Generator[T, None, None]:
     """Show a progress bar while the items are consumed, if standard error is a terminal."""
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
     if not sys.stderr.isatty():
-        return items
-    return track(items, description, console=Console(stderr=True), transient=True)
+        yield from items
+        return
+    # Rich prints standard output above the bar, which would take it out of a pipe.
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as progress:
+        yield from progress.track(items, description=description)
 
 
-def print_scores(scores: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(scores))
-    else:
-        print("{images} images: precision {precision:.4f}, recall {recall:.4f}, hmean {hmean:.4f}".format(**scores))
+def describe_scores(scores: dict[str, Any]) -> str:
+    return "{images} images: precision {precision:.4f}, recall {recall:.4f}, hmean {hmean:.4f}".format(**scores)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_with_data
+from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, load_with_data
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
 from psenet.launcher.checkpoints.thresholds import read_thresholds
+from psenet.launcher.export.manifest import MANIFEST, read_export
 from psenet.launcher.inference.predictor import Predictor
-from psenet.launcher.inference.runtimes import Eager, Runtime
+from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime
 from psenet.launcher.inference.saved_model import open_model
 from psenet.launcher.inference.scaling import ShortSize
 from psenet.launcher.processes.placement import Placement, count_gpus, place, use_device
@@ -33,12 +34,15 @@ class Model:
     @property
     def short_size(self) -> int:
         """The size that it is evaluated at."""
-        data = self.config.data
-        return (data.test or data.val or data.train).short_size
+        return _short_size(self.config)
 
     def place(self, device: str, nprocs: int | None = 1) -> Placement:
         """Imports Paddle only if `runtime.needs_paddle`."""
-        return place(device, nprocs, count_gpus())
+        if self.runtime.needs_paddle:
+            return place(device, nprocs, count_gpus())
+        if not Onnx.has_gpu() and device == "gpu":
+            raise ConfigError("--device is gpu, but this onnxruntime has no CUDA. Install onnxruntime-gpu instead.")
+        return place(device, nprocs, int(Onnx.has_gpu()))
 
     def predictor(self, placement: Placement, short_size: ShortSize | None = None) -> Predictor:
         """For a process of our own: it sets the device and the threads of the whole process."""
@@ -56,14 +60,29 @@ def load_model(
     notify: Callable[[str], None],
 ) -> Model:
     """`overrides` win over the thresholds stored with a run, and those over the config."""
+    if (model / MANIFEST).is_file():
+        export = read_export(model)
+        loaded = _configure(config or export.config, {}, overrides, data)
+        runtime = Onnx(*export.files) if export.format == "onnx" else PaddleInference(*export.files)
+        return Model(loaded, export.files[-1], export.checksum, None, runtime)
     saved = open_model(model, notify)
     if not (config or saved.config):
         raise ConfigError(f"{model}: no config is saved with these weights. Give theirs with --config.")
-    stored = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
-    settings = {f"test_cfg.{name}": value for name, value in stored.items()}
-    loaded = load_with_data(config or saved.config, _beneath(overrides, settings), data)
-    runtime = Eager(loaded.model, saved.weights, saved.source)
-    return Model(loaded, saved.source, saved.checksum, saved.run_folder, runtime)
+    thresholds = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
+    loaded = _configure(config or saved.config, thresholds, overrides, data)
+    eager = Eager(loaded.model, saved.weights, saved.source)
+    return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
+
+
+def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:
+    settings: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
+    if data.test:  # a new test section would otherwise take training's size, and not the one that predict uses
+        settings["data.test.short_size"] = _short_size(load_config(config))
+    return load_with_data(config, _beneath(overrides, settings), data)
+
+
+def _short_size(config: Config) -> int:
+    return (config.data.test or config.data.val or config.data.train).short_size
 
 
 def _beneath(overrides: Overrides, settings: Mapping[str, Any]) -> Overrides:

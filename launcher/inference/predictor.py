@@ -1,6 +1,6 @@
 """The one path from an image to polygons."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from psenet.configs.schema import TestConfig
+from psenet.launcher.inference.order import in_reading_order
 from psenet.launcher.inference.scaling import ShortSize, rescale
 from psenet.launcher.inference.tiling import Network, compute_logits
 from psenet.models.postprocess import Detection, decode
@@ -28,7 +29,9 @@ class Logits:
     image_size: Size
 
     def decode(self, config: TestConfig) -> list[Detection]:
-        return decode(self.maps, self.input_size, self.image_size, config)
+        """In reading order, and in whole pixels as result files have them, so what is scored is what is shipped."""
+        found = decode(self.maps, self.input_size, self.image_size, config)
+        return in_reading_order([Detection(np.rint(one.polygon), one.score) for one in found])
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,13 @@ class Predictor:
         A second thread advances `images`, at most two past the result that is due, so pass a generator that
         reads files. An error is raised in its image's turn, after the results of those before it.
         """
+        return self.each(images, lambda logits: logits.decode(self.config))
+
+    def each(self, images: Iterable[np.ndarray], finish: Callable[[Logits], T]) -> Generator[T, None, None]:
+        """`many`, with `finish` in place of decoding. One thread calls it, in the images' order."""
         with ThreadPoolExecutor(1, "reader") as reader, ThreadPoolExecutor(1, "decoder") as decoder:
             yield from _one_behind(
-                decoder.submit(self._run(scaled, size).decode, self.config)
+                decoder.submit(finish, self._run(scaled, size))
                 for scaled, size in _one_ahead(map(self._prepare, images), reader)
             )
 

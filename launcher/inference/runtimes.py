@@ -1,26 +1,22 @@
 """What can run a network. Each is plain data until it is opened, so it can be sent to another process."""
 
+import importlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, ClassVar
+
+import numpy as np
 
 from psenet.configs.schema import ModelConfig
-from psenet.errors import CheckpointError
+from psenet.errors import CheckpointError, InputError
 from psenet.launcher.checkpoints.checkpoint import Arrays
 from psenet.launcher.inference.tiling import Network
 from psenet.launcher.processes.placement import Placement
 from psenet.models.weights.fitting import fit_weights
 
-if TYPE_CHECKING:
-    from psenet.launcher.inference.network import EagerNetwork
-
-
-class Runtime(Protocol):
-    @property
-    def needs_paddle(self) -> bool: ...
-
-    def open(self, placement: Placement) -> Network:
-        """If it needs Paddle, that must be imported and set to the placement's device."""
+_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_ERRORS_ONLY = 3
 
 
 @dataclass(frozen=True)
@@ -30,9 +26,10 @@ class Eager:
     config: ModelConfig
     weights: Arrays
     source: Path
-    needs_paddle = True
+    #: If so, Paddle must be imported and set to the placement's device before `open`.
+    needs_paddle: ClassVar[bool] = True
 
-    def open(self, placement: Placement) -> "EagerNetwork":
+    def open(self, placement: Placement) -> Network:
         from psenet.launcher.inference.network import EagerNetwork
 
         network = EagerNetwork(self.config)
@@ -42,3 +39,84 @@ class Eager:
             raise CheckpointError(f"{fit.report()}\nThese weights do not fill the model. Give their own --config.")
         network.load(fit.arrays)
         return network
+
+
+@dataclass(frozen=True)
+class PaddleInference:
+    graph: Path
+    weights: Path
+    needs_paddle: ClassVar[bool] = True
+
+    def open(self, placement: Placement) -> Network:
+        import paddle
+        from paddle import inference
+
+        if self.graph.suffix == ".json" and paddle.__version__.startswith("2."):
+            raise CheckpointError(
+                f"{self.graph} is Paddle 3's kind of graph, and this is Paddle {paddle.__version__}. "
+                "Upgrade Paddle, or export the run again with this one."
+            )
+        try:
+            config = inference.Config(_narrow(self.graph), _narrow(self.weights))
+            config.disable_glog_info()
+            if placement.device == "gpu":
+                config.enable_use_gpu(256, int(paddle.get_device().removeprefix("gpu:")))
+            else:
+                config.disable_mkldnn()  # Paddle 3.3 fails on this graph with it
+                config.set_cpu_math_library_num_threads(placement.threads)
+            session = inference.create_predictor(config)
+        except Exception as error:  # its C++ errors arrive as any built-in kind
+            raise _refused(self.graph, f"Paddle {paddle.__version__}", error) from error
+
+        def run(inputs: np.ndarray) -> np.ndarray:
+            session.get_input_handle(session.get_input_names()[0]).copy_from_cpu(inputs)
+            session.run()
+            return session.get_output_handle(session.get_output_names()[0]).copy_to_cpu()
+
+        return run
+
+
+@dataclass(frozen=True)
+class Onnx:
+    graph: Path
+    needs_paddle: ClassVar[bool] = False
+
+    @staticmethod
+    def has_gpu() -> bool:
+        return _CUDA in import_onnxruntime().get_available_providers()
+
+    def open(self, placement: Placement) -> Network:
+        onnxruntime = import_onnxruntime()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _ERRORS_ONLY
+        options.intra_op_num_threads = placement.threads
+        options.enable_mem_pattern = False  # it would set memory aside for each new size of image
+        providers = [_CUDA, _CPU] if placement.device == "gpu" else [_CPU]
+        try:
+            session = onnxruntime.InferenceSession(str(self.graph), options, providers=providers)
+        except Exception as error:  # its errors have no common base
+            raise _refused(self.graph, f"onnxruntime {onnxruntime.__version__}", error) from error
+        name = session.get_inputs()[0].name
+        return lambda inputs: session.run(None, {name: inputs})[0]
+
+
+Runtime = Eager | PaddleInference | Onnx
+
+
+def import_onnxruntime() -> Any:
+    try:
+        return importlib.import_module("onnxruntime")
+    except ImportError as error:
+        raise InputError(
+            f"ONNX models need onnxruntime, which cannot be imported: {error}. Run `pip install onnxruntime`."
+        ) from error
+
+
+def _narrow(path: Path) -> bytes:
+    """A path as C++ streams want it, which on Windows is in the system's code page."""
+    return str(path).encode("mbcs" if sys.platform == "win32" else sys.getfilesystemencoding(), "surrogateescape")
+
+
+def _refused(graph: Path, runtime: str, error: Exception) -> CheckpointError:
+    reason = str(error).strip().partition("\n")[0]
+    return CheckpointError(f"{graph}: {runtime} cannot load it: {reason} Upgrade that, or export the run again here.")

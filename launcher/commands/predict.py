@@ -1,0 +1,110 @@
+"""Find the text in images, and print, save or draw its polygons."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from psenet.errors import ConfigError, DataError
+from psenet.launcher.commands import options
+from psenet.launcher.commands.output import notify, with_progress
+
+if TYPE_CHECKING:
+    from psenet.launcher.prediction.outputs import Output
+    from psenet.launcher.prediction.stream import Prediction
+
+_DEFAULT_OUT = Path("outputs", "predictions")
+#: Print that is legible in an image is often gone once the image has shrunk by this factor.
+_GREAT_SHRINKING = 4
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    options.add_model(parser)
+    add("images", metavar="IMAGE", nargs="+", help="files, folders, or patterns such as 'scans/**/*.jpg'")
+    add("--out", metavar="DIR", type=Path, help=f"where to write; default with --draw or --format: {_DEFAULT_OUT}")
+    add(
+        "--format",
+        choices=("icdar", "ppocrlabel"),
+        help="icdar (the default): res_<image>.txt files; ppocrlabel: a Label.txt to correct and train on",
+    )
+    add("--draw", action="store_true", help="also save each image with its polygons drawn")
+    add(
+        "--short-size",
+        metavar="PIXELS",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        help="scale each image's short side to this, or keep it with 'native'; default: as in evaluation",
+    )
+    add("--exif", choices=("apply", "ignore"), default="apply", help="default: turn images as a viewer does")
+    options.add_device(parser)
+    options.add_overrides(parser)
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from psenet.launcher.inference.loading import load_model
+    from psenet.launcher.inference.scaling import check_short_size
+    from psenet.launcher.prediction.inputs import find_images
+    from psenet.launcher.prediction.stream import predict_files
+
+    if arguments.short_size is not None:
+        check_short_size(arguments.short_size, "--short-size")
+    out = arguments.out.expanduser() if arguments.out else _DEFAULT_OUT if arguments.draw or arguments.format else None
+    paths = find_images(arguments.images, out)
+    model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides, notify=notify)
+    outputs = _open_outputs(arguments, out, paths) if out else []
+    predictor = model.predictor(model.place(arguments.device), arguments.short_size)
+
+    results = predict_files(predictor, paths, upright=arguments.exif == "apply")
+    words = unread = shrunk = 0
+    for _, result in zip(with_progress(paths, "Predicting"), results, strict=True):
+        if isinstance(result, str):
+            notify(result)
+            unread += 1
+            continue
+        for output in outputs:
+            output.add(result)
+        if arguments.json or not out:
+            print(json.dumps(result.to_json()) if arguments.json else _as_text(result), flush=True)
+        words += len(result.detections)
+        shrunk += min(result.image.shape[:2]) > _GREAT_SHRINKING * model.short_size
+    for output in outputs:
+        output.finish()
+
+    if done := len(paths) - unread:
+        notify(f"Found {_some(words, 'word')} in {_some(done, 'image')}." + (f" Wrote {out}." if out else ""))
+    if shrunk and not arguments.short_size:
+        notify(
+            f"{_some(shrunk, 'image')} shrank more than {_GREAT_SHRINKING} times, to a short side of "
+            f"{model.short_size}. If small text was missed, raise --short-size, or use --short-size native."
+        )
+    if unread:
+        raise DataError(f"{unread:,} of {_some(len(paths), 'image')} could not be read, for the reasons above.")
+
+
+def _open_outputs(arguments: argparse.Namespace, out: Path, paths: Sequence[Path]) -> list["Output"]:
+    from psenet.launcher.prediction.inputs import output_names
+    from psenet.launcher.prediction.outputs import LabelFile, Overlays, ResultFiles
+
+    if arguments.format == "ppocrlabel" and arguments.exif == "ignore":
+        raise ConfigError("--exif is ignore, but a Label.txt describes pictures as a viewer shows them. Leave it out.")
+    names = output_names(paths)
+    if renamed := [path for path in paths if names[path] != path.stem]:
+        notify(
+            f"{len(renamed):,} images share their names, so their outputs are named by their paths: "
+            f"{renamed[0]} becomes {names[renamed[0]]}."
+        )
+    polygons = LabelFile if arguments.format == "ppocrlabel" else ResultFiles
+    return [polygons(out, names), *([Overlays(out, names)] if arguments.draw else [])]
+
+
+def _as_text(prediction: "Prediction") -> str:
+    lines = [f"{prediction.path}: {_some(len(prediction.detections), 'word')}"]
+    for found in prediction.detections:
+        lines.append(f"  {found.score:.3f}  " + " ".join(f"{x:.0f},{y:.0f}" for x, y in found.polygon))
+    return "\n".join(lines)
+
+
+def _some(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,96 @@
+"""`export.json`: what an export folder holds, and how to turn images into its input and its output into polygons."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psenet
+from psenet.configs.loader import to_plain
+from psenet.configs.schema import Config
+from psenet.errors import CheckpointError
+from psenet.launcher.checkpoints import storage
+from psenet.launcher.inference.tiling import GRID, STRIDE
+from psenet.models.preprocess import IMAGENET_MEAN, IMAGENET_STD
+
+FORMAT_VERSION = 1
+MANIFEST = "export.json"
+ONNX_GRAPH, PADDLE_GRAPH, PADDLE_2_GRAPH = "model.onnx", "model.json", "model.pdmodel"
+PADDLE_WEIGHTS = "model.pdiparams"
+#: The files that each format may consist of: the graph first, and the weights last.
+LAYOUTS = {"onnx": [(ONNX_GRAPH,)], "paddle": [(PADDLE_GRAPH, PADDLE_WEIGHTS), (PADDLE_2_GRAPH, PADDLE_WEIGHTS)]}
+
+#: These are for programs that run the graph without psenet, which itself knows no other values.
+_FIXED = {
+    "preprocess": {"channels": "RGB", "mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD], "size_multiple": GRID},
+    "postprocess": {"stride": STRIDE},
+}
+_DECODING = ("min_score", "min_area", "kernel_num", "bbox_type")
+_AGAIN = "Copy the whole folder again, or export again."
+
+
+@dataclass(frozen=True)
+class Export:
+    format: str
+    files: tuple[Path, ...]
+    #: Of the last file, which holds the weights.
+    checksum: str
+    #: Plain values, with the manifest's `preprocess` and `postprocess` in their places.
+    config: dict[str, Any]
+
+
+def write_manifest(folder: Path, format: str, config: Config, short_size: int) -> None:
+    """Describe the graph that is already in `folder`."""
+    names = next(layout for layout in LAYOUTS[format] if (folder / layout[0]).exists())
+    plain = to_plain(config)
+    decoding = {key: plain["test_cfg"].pop(key) for key in _DECODING}
+    content = {
+        "format_version": FORMAT_VERSION,
+        "psenet_version": psenet.__version__,
+        "format": format,
+        "files": {name: storage.checksum(folder / name) for name in names},
+        "preprocess": {"short_size": short_size, **_FIXED["preprocess"]},
+        "postprocess": {**decoding, **_FIXED["postprocess"]},
+        "config": plain,
+    }
+    storage.save_text(folder / MANIFEST, json.dumps(content, indent=1, default=str) + "\n")
+
+
+def read_export(folder: Path) -> Export:
+    path = folder / MANIFEST
+    try:
+        return _parse(json.loads(path.read_bytes()), path)
+    except OSError as error:
+        raise CheckpointError(f"{error.filename}: cannot read it ({error.strerror}). {_AGAIN}") from error
+    except KeyError as error:
+        raise CheckpointError(f"{path}: {error} is missing. {_AGAIN}") from error
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"{path}: this is not the JSON that psenet writes ({error}). {_AGAIN}") from error
+
+
+def _parse(content: Any, path: Path) -> Export:
+    if (version := content["format_version"]) > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path}: format_version is {version}, and this psenet reads up to {FORMAT_VERSION}. "
+            "Upgrade psenet, or export the run again with this one."
+        )
+    for section, values in _FIXED.items():
+        for key, value in values.items():
+            if (found := content[section][key]) != value:
+                raise CheckpointError(f"{path}: {section}.{key} is {found!r}, which cannot change. Set it to {value}.")
+    format, checksums = content["format"], content["files"]
+    names = next((layout for layout in LAYOUTS.get(format, ()) if set(layout) == set(checksums)), None)
+    if names is None:
+        raise CheckpointError(f"{path}: psenet has no format {format!r} with the files {list(checksums)}. {_AGAIN}")
+    for name in names:
+        if storage.checksum(path.parent / name) != checksums[name]:
+            raise CheckpointError(
+                f"{path.parent / name} does not match its checksum. {_AGAIN} "
+                f"If you changed the file on purpose, put its SHA-256 into {MANIFEST}."
+            )
+
+    config = content["config"]
+    config["test_cfg"] |= {key: content["postprocess"][key] for key in _DECODING}
+    data = config["data"]
+    (data.get("test") or data.get("val") or data["train"])["short_size"] = content["preprocess"]["short_size"]
+    return Export(format, tuple(path.parent / name for name in names), checksums[names[-1]], config)

@@ -1,0 +1,112 @@
+"""The way into a trained model from another program, which it leaves as it found it."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from psenet.configs.loader import ConfigLike, Overrides
+from psenet.datasets.images import decode_image, read_image
+from psenet.errors import DataError
+from psenet.launcher.inference.loading import load_model
+from psenet.launcher.inference.predictor import Predictor
+from psenet.launcher.inference.scaling import ShortSize, check_short_size
+from psenet.models.postprocess import Detection
+
+ImageLike = str | os.PathLike[str] | bytes | np.ndarray
+
+_LOG = logging.getLogger("psenet")
+_LOG.addHandler(logging.NullHandler())  # else warnings would be printed
+#: Paddle's device belongs to the whole process, and its predictors take one caller at a time.
+_PADDLE_LOCK = threading.RLock()
+
+
+class Detector:
+    """Finds the text in images. Threads may share one. Errors are those of `psenet.errors`.
+
+    `model` is a run folder, an export folder, or a .pdparams file with its `config`. `short_size` is the length
+    that an image's short side is scaled to, or "native"; the default is the one the model is evaluated at.
+    `device` is "auto", "cpu" or "gpu". `overrides` change the config: `{"test_cfg.min_score": 0.9}`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        short_size: ShortSize | None = None,
+        device: str = "auto",
+        config: ConfigLike | None = None,
+        overrides: Overrides = (),
+    ) -> None:
+        if short_size is not None:
+            check_short_size(short_size, "short_size")
+        loaded = load_model(Path(model).expanduser(), config=config, overrides=overrides, notify=_LOG.warning)
+        host_has_paddle = "paddle" in sys.modules
+        placement = loaded.place(device, None)
+        borrowing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        sparing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        if loaded.runtime.needs_paddle:
+            import paddle
+
+            if not host_has_paddle:  # else the number of threads is the host's choice
+                paddle.base.core.set_num_threads(placement.threads)
+            same_kind = paddle.get_device().startswith(placement.device)
+            borrowing = partial(_paddle_on, paddle.get_device() if same_kind else placement.device)
+            sparing = _random_state_kept
+        with borrowing(), sparing():
+            network = loaded.runtime.open(placement)
+
+        def run(inputs: np.ndarray) -> np.ndarray:
+            with borrowing():
+                return network(inputs)
+
+        self._predictor = Predictor(run, short_size or loaded.short_size, loaded.config.test_cfg)
+
+    def __call__(self, image: ImageLike) -> list[Detection]:
+        """The words of a file, of a file's bytes, or of a uint8 (height, width, 3) RGB array, in reading order."""
+        return self._predictor(_pixels(image))
+
+
+def _pixels(image: ImageLike) -> np.ndarray:
+    if isinstance(image, str | os.PathLike):
+        return read_image(Path(image).expanduser(), upright=True)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return decode_image(bytes(image), f"the image of {len(image):,} bytes", upright=True)
+    found = f"a {type(image).__name__}"
+    if hasattr(image, "__array_interface__"):
+        pixels = np.asarray(image)
+        if pixels.dtype == np.uint8 and pixels.size and pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,)):
+            return np.ascontiguousarray(pixels if pixels.ndim == 3 else np.dstack([pixels] * 3))
+        found = f"{pixels.dtype} of shape {pixels.shape}"
+    raise DataError(f"The image is {found}. Give a path, a file's bytes, or uint8 RGB of shape (height, width, 3).")
+
+
+@contextlib.contextmanager
+def _paddle_on(device: str) -> Iterator[None]:
+    import paddle
+
+    with _PADDLE_LOCK:
+        previous = paddle.get_device()
+        paddle.set_device(device)
+        try:
+            yield
+        finally:
+            paddle.set_device(previous)
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Building layers draws their first weights, which would change the course of a seeded program."""
+    import paddle
+
+    state = paddle.get_rng_state()
+    try:
+        yield
+    finally:
+        paddle.set_rng_state(state)

@@ -1,0 +1,107 @@
+"""What `--out` holds. Whatever could be in the way is found before the first image is run."""
+
+import contextlib
+import filecmp
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from psenet.datasets.images import IMAGE_SUFFIXES
+from psenet.errors import ConfigError, StorageError
+from psenet.launcher.checkpoints import storage
+from psenet.launcher.prediction.inputs import OVERLAY_SUFFIX
+from psenet.launcher.prediction.overlay import encode_overlay
+from psenet.launcher.prediction.stream import Prediction
+
+#: What PPOCRLabel itself calls a box that has no transcription yet.
+_UNREAD = "TEMPORARY"
+
+
+class Output:
+    """One kind of file in `folder`. `names` has a distinct stem for each image."""
+
+    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+        if os.path.isfile(folder):
+            raise ConfigError(f"{folder} is a file. Give --out a folder.")
+        self._folder, self._names = folder, names
+
+    def add(self, prediction: Prediction) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Write what has to wait for the last image."""
+
+
+class ResultFiles(Output):
+    """`res_<image>.txt`, as ICDAR and `psenet score` take them."""
+
+    def add(self, prediction: Prediction) -> None:
+        lines = [",".join(map(str, found.polygon.astype(int).flat)) + "\n" for found in prediction.detections]
+        _write(self._folder / f"res_{self._names[prediction.path]}.txt", "".join(lines).encode())
+
+
+class Overlays(Output):
+    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+        super().__init__(folder / "overlays", names)
+        inputs = {path.resolve() for path in names}
+        for path in names:
+            if (target := self._target(path)).resolve() in inputs:
+                raise ConfigError(f"{target} is an input, and the overlay of {path} would replace it. Change --out.")
+
+    def add(self, prediction: Prediction) -> None:
+        _write(self._target(prediction.path), encode_overlay(prediction.image, prediction.detections))
+
+    def _target(self, image: Path) -> Path:
+        return self._folder / (self._names[image] + OVERLAY_SUFFIX)
+
+
+class LabelFile(Output):
+    """`Label.txt`. PPOCRLabel looks for it beside the images, so those that lie elsewhere are copied to it."""
+
+    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+        super().__init__(folder, names)
+        self._file, self._lines = folder / "Label.txt", list[str]()
+        if self._file.exists():
+            raise ConfigError(f"{self._file} exists, and may hold corrections. Move it away, or change --out.")
+        for path in filter(os.path.isfile, names):
+            if (target := self._target(path)).exists() and not filecmp.cmp(path, target, shallow=False):
+                raise ConfigError(f"{target} is another picture than {path}, which would replace it. Change --out.")
+
+    def add(self, prediction: Prediction) -> None:
+        if not (target := self._target(prediction.path)).exists():
+            with _writing(target):
+                storage.copy(prediction.path, target)  # not a link: PPOCRLabel turns pictures in place
+        words = [
+            {"transcription": _UNREAD, "points": found.polygon.astype(int).tolist(), "difficult": False}
+            for found in prediction.detections
+        ]
+        # PPOCRLabel's paths start at the parent of the folder.
+        self._lines.append(f"{self._folder.resolve().name}/{target.name}\t{json.dumps(words)}\n")
+
+    def finish(self) -> None:
+        if self._lines:
+            _write(self._file, "".join(self._lines).encode(errors="surrogateescape"))
+
+    def _target(self, image: Path) -> Path:
+        """Where the picture has to be, under a name that fits on a line and that a reader will take for an image."""
+        name = self._names[image] + image.suffix
+        if image.parent.resolve() == self._folder.resolve():
+            name = image.name
+        name = re.sub(r"^\.|[\x00-\x1f\\]", lambda match: f"%{ord(match[0]):02X}", name)
+        return self._folder / (name if image.suffix.lower() in IMAGE_SUFFIXES else f"{name}.jpg")
+
+
+def _write(path: Path, content: bytes) -> None:
+    with _writing(path), storage.replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise StorageError(f"{path}: cannot write there ({error.strerror}). Choose another --out.") from error
