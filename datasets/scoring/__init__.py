@@ -2,6 +2,6 @@
 
 from psenet.datasets.scoring.counts import Counts
 from psenet.datasets.scoring.protocols import PROTOCOLS, score_image
-from psenet.datasets.scoring.results import ResultScores, score_results
+from psenet.datasets.scoring.results import ResultScores, format_result, score_results
 
-__all__ = ["PROTOCOLS", "Counts", "ResultScores", "score_image", "score_results"]
+__all__ = ["PROTOCOLS", "Counts", "ResultScores", "format_result", "score_image", "score_results"]

@@ -32,3 +32,6 @@ class Counts:
     def hmean(self) -> float:
         total = self.precision + self.recall
         return 2 * self.precision * self.recall / total if total else 0.0
+
+    def summary(self) -> dict[str, float]:
+        return {"precision": self.precision, "recall": self.recall, "hmean": self.hmean, "images": self.images}

@@ -1,4 +1,4 @@
-"""Scores the result files of any detector: `res_<image>.txt` or `<image>.txt`, with one polygon a line."""
+"""Scores any detector's result files, and spells ours: `res_<image>.txt` or `<image>.txt`, one polygon a line."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -52,6 +52,18 @@ def score_results(
         }
     missing = [name for name in truth if name not in by_image]
     return ResultScores(per_image, warnings + ([_missing_notice(missing, len(truth))] if missing else []))
+
+
+def format_result(polygons: Sequence[NDArray]) -> str:
+    """The text of one image's result file, as the ICDAR server wants it: in integers, and clockwise on screen."""
+    lines = []
+    for polygon in polygons:
+        points = np.rint(polygon).astype(np.int64)
+        x, y = points.T
+        # Rounding can turn a sliver inside out, and for one such line the server refuses a whole submission.
+        clockwise = points if x @ np.roll(y, -1) >= y @ np.roll(x, -1) else points[::-1]
+        lines.append(",".join(map(str, clockwise.flat)) + "\n")
+    return "".join(lines)
 
 
 def _read_ground_truth(path: Path, format_name: str | None) -> tuple[dict[str, ImageLabels], list[str]]:

@@ -1,56 +1,138 @@
 """Measure a model's precision, recall and hmean on labelled images."""
 
 import argparse
+import contextlib
+import json
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from psenet.errors import CheckpointError, ConfigError
+from psenet.errors import ConfigError, InputError
 from psenet.launcher.commands import options
-from psenet.launcher.commands.output import notify, print_scores, with_progress
+from psenet.launcher.commands.output import describe_scores, notify, with_progress
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from numpy.typing import NDArray
+
+    from psenet.configs.schema import DataConfig
+    from psenet.datasets.records import Records
+    from psenet.datasets.sources import Split
+    from psenet.launcher.evaluation.standalone import Evaluation
+    from psenet.launcher.evaluation.tally import Tally
+    from psenet.launcher.inference.loading import Model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", type=Path, help="a run folder, or a .pdparams file with --config")
-    add("--config", metavar="CONFIG", help="the model's config; default: the one saved with the run")
-    add("--data", metavar="PATH", help="the labels to score against; default: data.test, or else data.val")
+    options.add_model(parser)
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--data", metavar="PATH", help="the labels to score against, in place of the config's")
+    source("--split", choices=("val", "test"), help="which of the config's; default: test, or with --sweep val")
     options.add_label_options(parser)
-    options.add_protocol(parser)
+    options.add_protocol(parser, default=None)
+    add("--sweep", action="store_true", help="try other values of min_score and min_area, and show the best")
+    add("--store", action="store_true", help="with --sweep: keep the best with the run; not from its test split")
+    add("--nprocs", metavar="N", type=int, help="how many ranks; default: the visible GPUs, or 1 without any")
     options.add_device(parser)
     options.add_overrides(parser)
     options.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from psenet.configs.loader import DataOptions, load_with_data
-    from psenet.datasets.scoring import Counts
-    from psenet.datasets.sources import open_split
-    from psenet.launcher.inference.evaluation import evaluate_image, summary
-    from psenet.launcher.inference.predictor import Predictor
-    from psenet.launcher.inference.saved_model import open_model
-    from psenet.launcher.processes.placement import count_gpus, place, use_device
-    from psenet.models.weights.fitting import fit_weights
+    from psenet.launcher.checkpoints.thresholds import write_thresholds
+    from psenet.launcher.evaluation.explanation import explain
+    from psenet.launcher.evaluation.standalone import Evaluation
+    from psenet.launcher.evaluation.sweep import Thresholds, best_setting, format_table, grid_around
 
-    model = open_model(arguments.model, notify)
-    if not (arguments.config or model.config):
-        raise ConfigError(f"{arguments.model}: no config is saved with these weights. Give theirs with --config.")
+    model = _load(arguments)
+    split, config = _choose_split(arguments, model.config.data), model.config.test_cfg
+    store_in = _folder_to_store_in(arguments, model, split) if arguments.store else None
+    present = Thresholds.of(config)
+    sweep = grid_around(present) if arguments.sweep else []
+    evaluation = Evaluation(model, split, model.place(arguments.device, arguments.nprocs), sweep)
+    records = evaluation.open_records(notify)
+    notify(f"Evaluating {model.source} on {records.describe()}, by {config.protocol}, with {present}.")
+    # A sweep must not replace the test split's results with those of another.
+    tally = _tally(evaluation, records, None if sweep else config.result_path)
+
+    report: dict[str, Any] = tally.counts.summary()
+    lines = [describe_scores(report)]
+    if explanation := explain(tally, config):
+        report["explanation"] = explanation
+        lines.append(explanation)
+    if sweep:
+        best = best_setting(tally.swept, present)
+        rows = {setting: setting._asdict() | counts.summary() for setting, counts in tally.swept.items()}
+        report |= {"sweep": list(rows.values()), "best": rows[best]}
+        lines += ["", format_table(tally.swept, best), "", f"Best: {best}, on {describe_scores(rows[best])}"]
+    print(json.dumps(report) if arguments.json else "\n".join(lines), flush=True)
+    if store_in:
+        write_thresholds(store_in, model.checksum, best._asdict(), records.describe())
+        notify(f"Stored {best} in {store_in}. Every command now uses them with these weights.")
+
+
+def _load(arguments: argparse.Namespace) -> "Model":
+    from psenet.configs.loader import DataOptions
+    from psenet.launcher.inference.loading import load_model
+
+    if arguments.store and not arguments.sweep:
+        raise ConfigError("--store keeps the best setting of a sweep. Add --sweep.")
+    if (arguments.format or arguments.images) and not arguments.data:
+        raise ConfigError("--format and --images describe the labels of --data. Add --data PATH.")
     data = DataOptions(test=arguments.data, format=arguments.format, images=arguments.images)
-    config = load_with_data(arguments.config or model.config, arguments.overrides, data)
-    section = config.data.test or config.data.val
-    if section is None:
-        raise ConfigError(f"{arguments.model}: its config has no data.test or data.val. Give labels with --data.")
-    records = open_split(config.data, "test" if config.data.test else "val", config.train_cfg.seed, notify)
-    notify(f"Evaluating {model.source} on {records.describe()}.")
+    model = load_model(
+        arguments.model, config=arguments.config, overrides=arguments.overrides, data=data, notify=notify
+    )
+    test_cfg = replace(model.config.test_cfg, protocol=arguments.protocol or model.config.test_cfg.protocol)
+    return replace(model, config=replace(model.config, test_cfg=test_cfg))
 
-    use_device(place(arguments.device, 1, count_gpus()))
-    from psenet.launcher.inference.network import EagerNetwork
 
-    network = EagerNetwork(config.model)
-    shapes = {key: tuple(tensor.shape) for key, tensor in network.tensors().items()}
-    fit = fit_weights(shapes, model.weights, str(model.source))
-    if fit.missing or fit.mismatched:
-        raise CheckpointError(f"{fit.report()}\nThese weights do not fill the model. Give their own --config.")
-    network.load(fit.arrays)
-    predictor = Predictor(network, section.short_size, config.test_cfg)
-    indices = with_progress(range(len(records)), "Evaluating")
-    counts = sum((evaluate_image(predictor, records, index, arguments.protocol) for index in indices), Counts())
-    print_scores(summary(counts), arguments.json)
+def _choose_split(arguments: argparse.Namespace, data: "DataConfig") -> "Split":
+    wanted: list[Split] = ["val", "test"] if arguments.sweep else ["test", "val"]
+    if arguments.data or arguments.split:
+        wanted = [arguments.split or "test"]  # --data takes the place of data.test
+    for split in wanted:
+        if getattr(data, split):
+            return split
+    missing = " or ".join(f"data.{split}" for split in wanted)
+    raise ConfigError(f"{arguments.model}: its config has no {missing}. Give labels with --data.")
+
+
+def _folder_to_store_in(arguments: argparse.Namespace, model: "Model", split: "Split") -> Path:
+    from psenet.launcher.evaluation.splits import is_test_data
+    from psenet.launcher.inference.loading import load_model
+
+    if model.run_folder is None:
+        raise ConfigError(f"--store: {arguments.model} is not part of a run. Give the run's folder, or use -o.")
+    # As it was before --data and -o replaced it.
+    test = load_model(arguments.model, config=arguments.config, notify=lambda text: None).config.data.test
+    try:
+        on_test = (split == "test" and not arguments.data) or is_test_data(model.config.data, split, test)
+    except InputError:  # a test split that is not at hand cannot be compared; bad --data is reported next
+        on_test = False
+    if on_test:
+        raise ConfigError(
+            f"--store: {arguments.data or f'data.{split}'} is the config's test split, and thresholds chosen there "
+            "would flatter its score. Tune on other labels with --data, or leave out --store."
+        )
+    return model.run_folder
+
+
+def _tally(evaluation: "Evaluation", records: "Records", result_path: str | None) -> "Tally":
+    from psenet.launcher.evaluation.submission import writing_results
+
+    with contextlib.ExitStack() as stack:
+        write = stack.enter_context(writing_results(Path(result_path).expanduser(), records)) if result_path else None
+        bar = stack.enter_context(contextlib.closing(with_progress(range(len(records)), "Evaluating")))
+
+        def on_result(image: str, polygons: "Sequence[NDArray]") -> None:
+            if write:
+                write(image, polygons)
+            next(bar)
+
+        tally = evaluation.run(on_result, notify)
+    if result_path:
+        notify(f"Wrote the detections to {result_path}.")
+    return tally

@@ -1,10 +1,11 @@
 """Score any detector's result files against ground truth."""
 
 import argparse
+import json
 from pathlib import Path
 
 from psenet.launcher.commands import options
-from psenet.launcher.commands.output import notify, print_scores
+from psenet.launcher.commands.output import describe_scores, notify
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +18,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from psenet.datasets.scoring import score_results
-    from psenet.launcher.inference.evaluation import summary
 
     scores = score_results(
         arguments.results, arguments.ground_truth, arguments.protocol, arguments.format, arguments.images
     )
     for notice in scores.notices:
         notify(notice)
-    print_scores(summary(scores.total), arguments.json)
+    summary = scores.total.summary()
+    print(json.dumps(summary) if arguments.json else describe_scores(summary))

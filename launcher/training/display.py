@@ -49,6 +49,8 @@ class Display:
                 self._steps.evaluating(event)
             case Evaluated(row):
                 self.say(_describe_evaluation(row))
+                if "explanation" in row:
+                    self.say(row["explanation"])
             case Notice(text) if text not in self._noticed:
                 self._noticed.add(text)
                 self.say(text)
@@ -59,6 +61,8 @@ class Display:
 
 def _describe_evaluation(row: dict[str, Any]) -> str:
     weights = "" if row["weights_step"] == row["step"] else f", with the best weights (step {row['weights_step']})"
+    if "min_score" in row:
+        weights += f", tuned to min_score={row['min_score']:g} and min_area={row['min_area']:g}"
     return (
         f"Epoch {row['epoch']}, {row['split']} split{weights}: precision {row['precision']:.4f}, "
         f"recall {row['recall']:.4f}, hmean {row['hmean']:.4f}{' (the best so far)' if row.get('best') else ''}"

@@ -1,6 +1,7 @@
 """What the user asked for, and what the ranks are given once the parent has checked it."""
 
 import hashlib
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from psenet.datasets.loading.plan import LoaderPlan
 from psenet.launcher.checkpoints.checkpoint import Checkpoint, Manifest
 from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.launcher.checkpoints.metrics import read_rows
-from psenet.launcher.training.schedule import Position, Split, splits_due
+from psenet.launcher.training.schedule import Due, Position, splits_due
 
 MEMORY_ADVICE = (
     "Raise train_cfg.accumulate, or lower data.batch_size, data.train.img_size, data.num_workers or --nprocs."
@@ -76,14 +77,15 @@ class Job:
             terms += f" {test.protocol}"
         return hashlib.sha256(terms.encode()).hexdigest()
 
-    def splits_owed(self) -> list[Split]:
+    def splits_owed(self) -> list[Due]:
         """The evaluations that were cut short after the checkpoint was saved."""
         start = self.start
         due = splits_due(self.config, start)
         rows = [row for row in read_rows(self.request.folder.metrics) if row["step"] == start.step] if due else []
         if not any(row.get("event") == "train" for row in rows):  # the checkpoint came without its history
             return []
-        return [split for split in due if not any(row.get("split") == split for row in rows)]
+        done = {row.get("split") if row.get("event") == "eval" else row.get("event") for row in rows}
+        return list(itertools.dropwhile(done.__contains__, due))  # each depends on those before it
 
 
 def start_of(saved: Manifest | None, data: DataFacts) -> Position:

@@ -14,6 +14,7 @@ from psenet.datasets.records import Records
 from psenet.datasets.sources import SPLITS, open_split
 from psenet.errors import ConfigError, DataError, InputError
 from psenet.launcher.checkpoints.checkpoint import Arrays
+from psenet.launcher.evaluation.splits import is_test_data
 from psenet.launcher.inference.saved_model import open_model
 from psenet.launcher.processes.placement import Placement
 from psenet.launcher.training.job import DataFacts
@@ -46,6 +47,11 @@ def inspect_data(config: Config, notify: Notify) -> DataFacts:
                 setting = "data.train.holdout=0" if section.type == HOLDOUT else f"{key}=None"
                 raise DataError(f"{error}\nTo train without this split, add -o {setting}.") from error
             fingerprints[split] = records.fingerprint()
+    if config.train_cfg.tune_thresholds and "val" in fingerprints and is_test_data(data, "val", data.test):
+        raise ConfigError(
+            "train_cfg.tune_thresholds is True, but data.val is the same data as data.test, whose score that would "
+            "flatter. Validate on other labels, or add -o train_cfg.tune_thresholds=False."
+        )
     return DataFacts(order, fingerprints)
 
 

@@ -43,9 +43,9 @@ class Recorder:
             self._dashboards.add(row)
             self._link.send(StepDone(position, row))
 
-    def evaluation(self, position: Position, values: dict[str, Any]) -> None:
+    def evaluation(self, position: Position, values: dict[str, Any], event: str = "eval") -> None:
         if self._metrics and self._dashboards:
-            row = _row("eval", position, values)
+            row = _row(event, position, values)
             self._metrics.append(row)
             self._dashboards.add(row)
             self._link.send(Evaluated(row))

@@ -6,6 +6,8 @@ from typing import Literal
 from psenet.configs.schema import Config, TrainConfig
 
 Split = Literal["val", "test"]
+#: An evaluation on a split, or the tuning of the thresholds on `val`.
+Due = Literal["val", "tune", "test"]
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,12 @@ def learning_rate(config: TrainConfig, position: Position) -> float:
     return config.lr * decay * warmth
 
 
-def splits_due(config: Config, position: Position) -> list[Split]:
+def splits_due(config: Config, position: Position) -> list[Due]:
     """The evaluations that follow the step which ends at `position`."""
     every, last = config.train_cfg.eval_every, not position.steps_left(config.train_cfg.epoch)
     if not every or not position.step or position.iter or (position.epoch % every and not last):
         return []
-    splits: list[Split] = ["val"] if config.data.val else []
+    splits: list[Due] = ["val"] if config.data.val else []
+    if splits and last and config.train_cfg.tune_thresholds:
+        splits.append("tune")
     return [*splits, "test"] if config.data.test and (last or not splits) else splits
