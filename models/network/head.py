@@ -42,21 +42,21 @@ def convolve_by_level(layer: nn.Conv2D, levels: Sequence[paddle.Tensor]) -> padd
     """The same result as `convolve_joined`, sooner on a CPU."""
     finest, *coarser = levels
     finest_weight, *coarser_weights = paddle.split(layer.weight, len(levels), axis=1)
-    batch, channels, height, width = finest.shape
-    outputs = layer.weight.shape[0]
-
+    batch, _, height, width = finest.shape
     # The bias joins the last product as a row of its own, since Paddle broadcasts slowly on a CPU.
-    wide = [layer.bias.reshape([1, outputs, 1, 1]).expand([batch, outputs, 1, width])]
-    row_matrices = [paddle.ones([height, 1])]
-    for level, weight in zip(coarser, coarser_weights, strict=True):
-        h, w = level.shape[2:]
-        # One 1x1 convolution for each column of taps. Its three rows come out stacked along the height.
-        columns = weight.transpose([3, 0, 2, 1]).reshape([3, outputs * 3, channels, 1, 1]).unbind()
-        mixed = [F.conv2d(level, column).reshape([batch, outputs, 3 * h, w]) for column in columns]
-        wide.append(resample(paddle.concat(mixed, axis=3), _shifted(w, width), axis=3))
-        row_matrices.append(_shifted(h, height))
-    coarse = resample(paddle.concat(wide, axis=2), paddle.concat(row_matrices, axis=1), axis=2)
-    return convolve_3x3(finest, finest_weight) + coarse
+    bias = layer.bias.reshape([1, -1, 1, 1]).expand([batch, -1, 1, width])
+    rows = paddle.concat([paddle.ones([height, 1]), *(_shifted(level.shape[2], height) for level in coarser)], axis=1)
+    widened = (_widen(level, weight, width) for level, weight in zip(coarser, coarser_weights, strict=True))
+    coarse = resample(paddle.concat([bias, *widened], axis=2), rows, axis=2)
+    return convolve_3x3(finest, finest_weight).add_(coarse)
+
+
+def _widen(level: paddle.Tensor, weight: paddle.Tensor, width: int) -> paddle.Tensor:
+    """Convolve and upsample (N, C, h, w) along the width. The rows of taps are stacked: (N, outputs, 3 h, width)."""
+    batch, channels, h, w = level.shape
+    columns = weight.transpose([3, 0, 2, 1]).reshape([3, -1, channels, 1, 1]).unbind()  # a 1x1 convolution each
+    mixed = paddle.concat([F.conv2d(level, column).reshape([batch, -1, 3 * h, w]) for column in columns], axis=3)
+    return resample(mixed, _shifted(w, width), axis=3)
 
 
 @lru_cache(maxsize=64)
