@@ -9,6 +9,14 @@ from psenet.datasets.records import Instance, Record
 from psenet.datasets.targets import draw_targets
 
 
+def recycle_image_memory() -> None:
+    """Have glibc reuse the memory of images. Else faulting in fresh pages takes a third of a sample's time.
+
+    It keeps freed blocks up to the size of the largest that it has unmapped, which can be 32 MiB at most.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def make_sample(record: Record, config: TrainData, rng: np.random.Generator) -> dict[str, NDArray[np.uint8]]:
     """Crops and augments a record, with no randomness but `rng`'s.
 

@@ -38,9 +38,15 @@ def draw_targets(
     nests = [[contour, *shrink(contour, ratios)] for contour, _ in words]
 
     planes = np.zeros((kernel_num // 8 + 1, *shape), np.uint8)
-    planes[0] = 1 ^ _filled(shape, (contour for contour, ignore in words if ignore), 1)
-    for bit, contours in enumerate(zip(*nests, strict=True), start=1):
-        planes[bit // 8] |= _filled(shape, contours, 1 << (bit % 8))
+    planes[0] = 1
+    for contour, ignore in words:
+        if ignore:
+            cv2.fillPoly(planes[0], [contour], 0)
+    if words:
+        rows = _rows_reached(np.concatenate([contour for contour, _ in words]))
+        for bit, contours in enumerate(zip(*nests, strict=True), start=1):
+            band = planes[bit // 8, rows]
+            band |= _filled(band.shape, contours, 1 << (bit % 8), top=rows.start)
     planes &= _filled(shape, [_contour(footprint)], 0xFF)
     return planes
 
@@ -67,8 +73,13 @@ def _in_view(contour: Contour, shape: tuple[int, int]) -> bool:
     return -width < left < shape[1] and -height < top < shape[0]
 
 
-def _filled(shape: tuple[int, int], contours: Iterable[Contour], value: int) -> NDArray[np.uint8]:
+def _rows_reached(points: Contour) -> slice:
+    _, top, _, height = cv2.boundingRect(points)
+    return slice(max(top, 0), top + height)
+
+
+def _filled(shape: tuple[int, ...], contours: Iterable[Contour], value: int, top: int = 0) -> NDArray[np.uint8]:
     canvas = np.zeros(shape, np.uint8)
     for contour in contours:  # one call for all would leave holes where they overlap
-        cv2.fillPoly(canvas, [contour], value)
+        cv2.fillPoly(canvas, [contour], value, offset=(0, -top))
     return canvas

@@ -9,7 +9,7 @@ from psenet.configs.schema import DataConfig, TrainData
 from psenet.datasets.loading.order import Draw
 from psenet.datasets.problems import giving_up, way_out
 from psenet.datasets.records import Record
-from psenet.datasets.samples import make_sample
+from psenet.datasets.samples import make_sample, recycle_image_memory
 from psenet.datasets.sources import open_split
 from psenet.datasets.sources.skipping import Failures, describe_failure
 from psenet.errors import DataError
@@ -24,6 +24,7 @@ class TrainingSamples:
     def __init__(self, data: DataConfig, seed: int) -> None:
         self._records = open_split(data, "train", seed)
         self._config, self._seed = data.train, seed
+        recycle_image_memory()
 
     def name(self, draw: Draw) -> str:
         return self._records.name(draw.record)
