@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # Paddle runs several ranks only on Linux.
 RANKS := $(if $(filter Linux,$(shell uname -s)),2,1)
 
-.PHONY: quickstart test lint test-wine faults soak
+.PHONY: quickstart test lint test-wine faults soak bench
 
 quickstart: $(READY)
 	$(BIN)/python dist_train.py configs/quickstart.py --nprocs $(RANKS) --device cpu --resume
@@ -27,6 +27,9 @@ lint: $(READY)
 test-wine: $(READY)
 	$(BIN)/python -m pip install --quiet uv
 	PATH="$(abspath $(BIN)):$$PATH" .ci/wine
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed
 
 faults soak: $(READY)
 	$(BIN)/python -m benchmarks.$@

@@ -1,0 +1,75 @@
+"""The benchmark's command line."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+
+from benchmarks import speed
+from benchmarks.processes import ROOT
+from benchmarks.speed import commands, parts
+from benchmarks.speed.report import HEADER, Row, projection
+from benchmarks.speed.settings import BUILD, Settings
+from psenet.datasets.loading.machine import usable_cores
+from psenet.launcher.processes.placement import count_gpus, place
+
+#: The key of a row, and what measures it along with its neighbours.
+CONTESTS = {
+    "sample": parts.samples,
+    "sample_paddleocr": parts.samples,
+    "step": parts.steps,
+    "step_shipped": parts.steps,
+    "loss": parts.loss,
+    "decode": parts.decoding,
+    "decode_page": parts.pages,
+    "decode_linearity": parts.linearity,
+    "predict": parts.prediction,
+    "save": parts.saves,
+    "scaling": commands.scaling,
+    "scaling_small": commands.small_scaling,
+    "help": commands.start_up,
+}
+_DATA = [base / "data/ICDAR2015/Challenge4" for base in (ROOT, ROOT.parent / "shared")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=str(speed.__doc__).splitlines()[0])
+    add = parser.add_argument
+    add("--only", nargs="+", metavar="KEY", choices=CONTESTS, default=CONTESTS, help=f"of: {', '.join(CONTESTS)}")
+    add("--data", metavar="DIR", type=Path, default=next(filter(Path.is_dir, _DATA), _DATA[0]), help="ICDAR 2015")
+    add("--quick", action="store_true", help="one round of each, to see that it runs")
+    add("--cpu-time", action="store_true", help="count CPU time where that is possible, for a busy machine")
+    arguments = parser.parse_args()
+    if sys.platform != "linux":
+        parser.error("the benchmark needs Linux, for two ranks and to keep a process on one core.")
+    if not (arguments.data / "ch4_training_images").is_dir():
+        parser.error(f"{arguments.data} has no ch4_training_images. Give the folder of ICDAR 2015 with --data.")
+
+    device = place("auto", 1, count_gpus()).device
+    settings = Settings(str(arguments.data.resolve()), device, arguments.cpu_time, arguments.quick)
+    BUILD.mkdir(exist_ok=True)
+    print(f"{_machine(settings)}\n\n{HEADER}", flush=True)
+    rows: dict[str, Row] = {}
+    for contest in dict.fromkeys(CONTESTS[key] for key in arguments.only):
+        for row in contest(settings):
+            print(row, flush=True)
+            rows[row.key] = row
+        ratios = {key: round(row.ratio, 3) for key, row in rows.items()}
+        (BUILD / "bench.json").write_text(json.dumps(ratios, indent=1) + "\n")
+    if sample := rows.get("sample"):
+        loaders = {"psenet": sample.ours, "baseline": sample.theirs, "PaddleOCR": rows["sample_paddleocr"].theirs}
+        print(f"\n{projection(loaders)}")
+
+
+def _machine(settings: Settings) -> str:
+    import paddle
+
+    processors = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["an unnamed processor"]
+    gpu = paddle.device.cuda.get_device_name() if settings.device == "gpu" else "no GPU"
+    clock = "CPU time" if settings.cpu_time else "wall-clock time"
+    return f"{usable_cores()} cores of {processors[0]}, {gpu}, Paddle {paddle.__version__}, {clock}."
+
+
+if __name__ == "__main__":
+    main()

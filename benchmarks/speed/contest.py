@@ -1,0 +1,78 @@
+"""Runs contenders in turns, each in a process of its own, so that none inherits another's heap or settings."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from benchmarks.processes import ROOT
+from benchmarks.speed.settings import Measures, Settings
+
+#: Each measure's value in each round.
+Results = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    #: `module.function` under `trials`: a generator that takes the settings and yields each round's measures.
+    trial: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    #: Whether the process is set up as one of psenet's ranks: its MKL setting, its allocator and one thread.
+    tuned: bool = True
+    python: str = sys.executable
+
+
+def alternate(settings: Settings, rounds: int, *contenders: Contender, warm_up: bool = True) -> list[Results]:
+    """Each contender's results. Only one works at a time, and all on the same core."""
+    cores = on_cores(1) if settings.device == "cpu" and not settings.cpu_time else contextlib.nullcontext()
+    with cores, contextlib.ExitStack() as stack:
+        players = [stack.enter_context(_started(contender, settings)) for contender in contenders]
+        played = [[next(player) for player in players] for _ in range(warm_up + settings.repeats(rounds))]
+    by_contender = zip(*played[warm_up:], strict=True)
+    return [{name: [measures[name] for measures in own] for name in own[0]} for own in by_contender]
+
+
+@contextlib.contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Confines the processes that start meanwhile."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[-count:])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def clean_environment() -> dict[str, str]:
+    """Without what the shell or an import may have said about threads and MKL."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("MKL_", "OMP_", "OPENBLAS_"))}
+
+
+@contextlib.contextmanager
+def _started(contender: Contender, settings: Settings) -> Iterator[Iterator[Measures]]:
+    order = json.dumps([contender.trial, contender.arguments, contender.tuned, asdict(settings)])
+    with subprocess.Popen(
+        [contender.python, "-W", "ignore", "-m", "benchmarks.speed.player", order],
+        cwd=ROOT,
+        env=clean_environment() | {"OPENBLAS_NUM_THREADS": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+    ) as process:
+        questions, answers = process.stdin, process.stdout
+        assert questions
+        assert answers
+
+        def answer() -> Measures:
+            return json.loads(answers.readline() or sys.exit(f"{contender.trial} failed."))
+
+        def play() -> Measures:
+            questions.write(b"\n")
+            return answer()
+
+        answer()  # its imports are done, and will not disturb another's round
+        yield iter(play, None)

@@ -1,0 +1,51 @@
+"""From JPEG files to polygons, through ResNet-50.
+
+Fresh weights make noise, which would take the baseline minutes to decode. So each side runs its network in
+full, and then decodes maps that were drawn from the photograph's labels.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import paddle
+
+from benchmarks.baseline import decoding, network, samples
+from benchmarks.speed.inputs import photograph_logits, photographs
+from benchmarks.speed.settings import Measures, Settings
+from psenet.datasets.images import read_image
+from psenet.launcher.inference.network import EagerNetwork
+from psenet.launcher.inference.predictor import Predictor
+
+
+def ours(settings: Settings) -> Iterator[Measures]:
+    config = settings.config()
+    paths, model = _as_if_trained(settings, EagerNetwork(config.model), np.asarray)
+    predictor = Predictor(model, samples.SIZE, config.test_cfg)
+    while True:
+        seconds = settings.seconds_each(lambda paths: list(predictor.many(map(read_image, paths))), [paths])
+        yield {"seconds": seconds / len(paths)}
+
+
+def baseline(settings: Settings) -> Iterator[Measures]:
+    fresh = network.build()
+    fresh.eval()
+    paths, model = _as_if_trained(settings, fresh, paddle.to_tensor)
+    while True:
+        yield {"seconds": settings.seconds_each(lambda path: decoding.predict(model, samples.read(path)), paths)}
+
+
+def _as_if_trained(settings: Settings, model: Callable, convert: Callable) -> tuple[Sequence[str], Callable]:
+    """A round's files, and `model` answering with their maps in turn. It takes and gives what `convert` makes."""
+    on_gpu = settings.device == "gpu"
+    chosen = photographs(settings, "test", settings.repeats(50 if on_gpu else 2))
+    answers = cycle([convert(photograph_logits(one)[None]) for one in chosen])
+
+    def answer(inputs: Any) -> Any:
+        model(inputs)
+        return next(answers)
+
+    with paddle.no_grad():  # a whole round to warm up would take a CPU too long
+        model(convert(np.zeros((1, 3, 64, 64), np.float32)))
+    return [one.path for one in chosen], answer

@@ -1,0 +1,159 @@
+"""The loss, a whole step, and a save."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from benchmarks.baseline import network, samples, training
+from benchmarks.speed.inputs import logits_like, unpacked
+from benchmarks.speed.settings import BUILD, Measures, Settings
+from psenet.configs.schema import Config, HeadConfig
+from psenet.datasets.loading.order import Draw, SampleOrder
+from psenet.datasets.loading.plan import LoaderPlan
+from psenet.datasets.loading.training import TrainingSamples, collate
+from psenet.launcher.checkpoints.folder import RunFolder
+from psenet.launcher.processes.group import Group
+from psenet.launcher.processes.link import Link
+from psenet.launcher.processes.placement import Placement
+from psenet.launcher.training.job import DataFacts, Job, Request
+from psenet.launcher.training.recorder import Recorder
+from psenet.launcher.training.schedule import Position
+from psenet.launcher.training.trainer import Trainer
+from psenet.models.loss import pse_loss
+
+_UNWATCHED = Link(0, lambda message: None)
+_STEPS_PER_EPOCH = 500
+
+
+def our_loss(settings: Settings) -> Iterator[Measures]:
+    def loss(logits: paddle.Tensor, batch: dict[str, Any]) -> paddle.Tensor:
+        losses = pse_loss(logits, batch["masks"], HeadConfig())
+        return losses.text + losses.kernels
+
+    return _loss_rounds(settings, loss, _our_tensors)
+
+
+def baseline_loss(settings: Settings) -> Iterator[Measures]:
+    return _loss_rounds(settings, lambda logits, batch: sum(training.losses(logits, batch)[:2]), _baseline_tensors)
+
+
+def our_step(settings: Settings, batch_size: int, crop: int) -> Iterator[Measures]:
+    _, step = _our_trainer(settings, settings.config(batch_size, crop))
+    while True:
+        yield {"seconds": _seconds(settings, step), "memory": _peak_bytes(settings)}
+
+
+def baseline_step(settings: Settings, batch_size: int, crop: int) -> Iterator[Measures]:
+    *_, step = _baseline_trainer(settings.config(batch_size, crop))
+    while True:
+        yield {"seconds": _seconds(settings, step), "memory": _peak_bytes(settings)}
+
+
+def our_save(settings: Settings, batch_size: int, crop: int) -> Iterator[Measures]:
+    config = settings.config(batch_size, crop)
+    trainer, step = _our_trainer(settings, config)
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+        recorder = Recorder(_job(config, Path(folder)), _UNWATCHED, ranks=1)
+        positions = (Position(done, done, _STEPS_PER_EPOCH) for done in count(1))
+        while True:
+            alone = _seconds(settings, step)
+            still = _seconds(settings, lambda: recorder.save(next(positions), trainer.state))
+            overlapped = _seconds(settings, step)
+            recorder.finish_saving()
+            yield {"seconds": still, "step_alone": alone, "step_overlapped": overlapped}
+
+
+def baseline_save(settings: Settings) -> Iterator[Measures]:
+    model, optimizer, step = _baseline_trainer(settings.config(batch_size=2, crop=64))
+    step()  # which gives Adam its moments
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+
+        def save() -> None:
+            paddle.save(model.state_dict(), f"{folder}/checkpoint.pdparams")
+            paddle.save(optimizer.state_dict(), f"{folder}/checkpoint.pdopt")
+
+        while True:
+            seconds = _seconds(settings, save)
+            for file in Path(folder).iterdir():  # else the system writes them out during psenet's turn
+                file.unlink()
+            yield {"seconds": seconds}
+
+
+def _loss_rounds(settings: Settings, loss: Callable, tensors: Callable) -> Iterator[Measures]:
+    batches = [_batch(settings.config(), first) for first in range(settings.repeats(4))]
+    cases = [(logits_like(batch["masks"][0])[None], tensors(batch)) for batch in batches]
+
+    def differentiate() -> None:
+        for logits, batch in cases:
+            loss(paddle.to_tensor(logits, stop_gradient=False), batch).mean().backward()
+
+    while True:
+        yield {"seconds": _seconds(settings, differentiate) / len(cases)}
+
+
+def _our_trainer(settings: Settings, config: Config) -> tuple[Trainer, Callable[[], object]]:
+    group = Group(_UNWATCHED, Placement(settings.device, ranks=1, local_ranks=1, threads=1))
+    trainer, batch = Trainer(config, group, None, overlap=settings.device == "gpu"), _our_tensors(_batch(config))
+    return trainer, lambda: trainer.step(batch, Position(0, 0, _STEPS_PER_EPOCH), stop=False)
+
+
+def _baseline_trainer(config: Config) -> tuple[paddle.nn.Layer, paddle.optimizer.Adam, Callable[[], object]]:
+    model, batch = network.build(), _baseline_tensors(_batch(config))
+    optimizer = paddle.optimizer.Adam(config.train_cfg.lr, parameters=model.parameters())
+    return model, optimizer, lambda: training.step(model, optimizer, batch)
+
+
+def _batch(config: Config, first: int = 0) -> dict[str, Any]:
+    """Real samples, each with a legible word so that there are hard negatives to find."""
+    made = TrainingSamples(replace(config.data, train=replace(config.data.train, word_crops=1.0)), seed=0)
+    return collate([made[Draw(record, 0, record)] for record in range(first, first + config.data.batch_size)])
+
+
+def _our_tensors(batch: dict[str, Any]) -> dict[str, Any]:
+    return batch | {key: paddle.to_tensor(batch[key]) for key in ("images", "masks")}
+
+
+def _baseline_tensors(batch: dict[str, Any]) -> dict[str, paddle.Tensor]:
+    maps, images = unpacked(batch["masks"]), np.stack([samples.normalise(image) for image in batch["images"]])
+    arrays = {"image": images, "training": maps[:, 0], "text": maps[:, 1], "kernels": maps[:, 2:]}
+    return {key: paddle.to_tensor(array) for key, array in arrays.items()}
+
+
+def _job(config: Config, folder: Path) -> Job:
+    request = Request(
+        config=config,
+        folder=RunFolder(folder),
+        resume=False,
+        overwrite=False,
+        stop_after=None,
+        deadline=None,
+        max_restarts=0,
+        stall_timeout=0,
+    )
+    order = SampleOrder(_STEPS_PER_EPOCH * config.data.batch_size, config.data.batch_size, seed=0)
+    data, loading = DataFacts(order, {"train": "benchmark"}), LoaderPlan("serial", 0, "benchmark")
+    return Job(request=request, data=data, loading=loading, lineage=["benchmark"], checkpoint=None)
+
+
+def _seconds(settings: Settings, work: Callable[[], object]) -> float:
+    def finish(work: Callable[[], object]) -> None:
+        work()
+        if settings.device == "gpu":
+            paddle.device.synchronize()
+
+    return settings.seconds_each(finish, [work])
+
+
+def _peak_bytes(settings: Settings) -> int:
+    """Of the GPU, or else the whole process's resident memory, Python and Paddle included."""
+    if settings.device == "gpu":
+        return paddle.device.cuda.max_memory_allocated()
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)
