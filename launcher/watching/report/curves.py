@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from psenet.launcher.watching.report.history import PALETTE, Run
 from psenet.launcher.watching.report.markup import Html, note, swatch, tag
 
-#: A longer curve is drawn as the means of this many stretches.
+#: A longer curve is drawn as the means of this many stretches at most, each long enough to calm the noise.
 MAX_POINTS = 250
+_LEAST_STRETCH = 8
 _GREY = "#808896"
 _STYLE = {
     "svg.fonttype": "none",
@@ -126,7 +127,7 @@ def _plot(title: str, lines: Sequence[_Line], runs: Sequence[Run]) -> Html:
 def _draw(axes: Axes, line: _Line) -> None:
     steps, values = line.steps, line.values
     if len(steps) > MAX_POINTS:
-        starts = np.linspace(0, len(steps), MAX_POINTS, endpoint=False).astype(int)
+        starts = np.linspace(0, len(steps), min(MAX_POINTS, len(steps) // _LEAST_STRETCH), endpoint=False).astype(int)
         lengths = np.diff(starts, append=len(steps))
         low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
         steps, values = (np.add.reduceat(column, starts) / lengths for column in (steps, values))

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from psenet.launcher.watching.report.history import Run
 from psenet.launcher.watching.report.markup import Html, join, note, swatch, table, tag, void
 from psenet.launcher.watching.review import COLOURS, Kind, Mark, Picture, Review, SizeBand
@@ -14,7 +16,7 @@ _NOUNS: dict[Kind, tuple[str, str]] = {
     "ignored": ("ignored label", "ignored labels"),
 }
 _SPLITS = {"val": "validation", "test": "test"}
-_WORDS_TO_LIST = 8
+_CLOSE_UPS = 6
 
 
 def recall_by_size(runs: Sequence[Run]) -> Html | None:
@@ -49,7 +51,8 @@ def worst_images(runs: Sequence[Run]) -> Html:
     hint = tag("span", "Point at an outline for its word. Click an image to enlarge it.", class_="note")
     shown = any(run.review and run.review.worst for run in runs)
     galleries = (
-        join(tag("h3", swatch(run.colour, run.name)) if len(runs) > 1 else None, _gallery(run)) for run in runs
+        join(tag("h3", swatch(run.colour, run.name)) if len(runs) > 1 else None, _gallery(run.review, f"run{number}"))
+        for number, run in enumerate(runs)
     )
     controls = tag("div", switches, hint, class_="switches") if shown else None
     return tag("section", tag("h2", "Lowest-scoring images"), controls, galleries)
@@ -65,31 +68,41 @@ def _source(review: Review) -> str:
     return f"{review.images:,} {_SPLITS.get(review.split, review.split)} images after step {review.step:,}"
 
 
-def _gallery(run: Run) -> Html:
-    if not (review := run.review):
+def _gallery(review: Review | None, anchor: str) -> Html:
+    if not review:
         return note("There are none yet. Training keeps them at each evaluation on data.val, or else on data.test.")
     if not review.worst:
         return note(f"There was no mistake in {_source(review)}.")
     caveat = " This run has no validation split, so don't tune it on these." if review.split == "test" else ""
-    return join(note(f"From {_source(review)}.{caveat}"), tag("div", map(_figure, review.worst), class_="gallery"))
+    figures = (_figure(picture, f"{anchor}-{number}") for number, picture in enumerate(review.worst))
+    return join(note(f"From {_source(review)}.{caveat}"), tag("div", figures, class_="gallery"))
 
 
-def _figure(picture: Picture) -> Html:
+def _figure(picture: Picture, anchor: str) -> Html:
     width, height = picture.width, picture.height
-    photograph = tag("image", href=f"data:image/jpeg;base64,{picture.thumbnail}", width=width, height=height)
+    source = f"data:image/jpeg;base64,{picture.thumbnail}"
+    photograph = tag("image", id=anchor, href=source, width=width, height=height, preserveAspectRatio="none")
     outlines = map(_outline, picture.marks)
     drawing = tag("svg", photograph, outlines, viewBox=f"0 0 {width} {height}", role="img", aria_label=picture.name)
     counts = Counter(mark.kind for mark in picture.marks if mark.kind != "ignored")
     tally = (swatch(_colour(kind), f"{count} {_NOUNS[kind][count != 1]}") for kind, count in counts.items())
-    missed = [mark.text for mark in picture.marks if mark.kind == "miss" and mark.text]
-    more = f"and {len(missed) - _WORDS_TO_LIST} more" if len(missed) > _WORDS_TO_LIST else None
+    mistakes = [mark for mark in picture.marks if mark.kind in ("miss", "false_alarm") and mark.polygon]
     caption = tag(
         "figcaption",
         tag("h4", tag("bdi", picture.name), tag("span", f"hmean {picture.hmean:.2f}")),
         tag("p", tally, class_="legend"),
-        tag("p", "Missed: ", (tag("q", text) for text in missed[:_WORDS_TO_LIST]), more) if missed else None,
+        tag("ul", (_close_up(mark, anchor) for mark in mistakes[:_CLOSE_UPS])),
     )
     return tag("figure", tag("label", void("input", type="checkbox"), drawing), caption, class_="card")
+
+
+def _close_up(mark: Mark, anchor: str) -> Html:
+    """A window on the photograph that the figure already holds, twice as wide as high."""
+    low, high = np.min(mark.polygon, axis=0), np.max(mark.polygon, axis=0)
+    size = max(*(high - low) * (1.3, 2.6), 32) * np.array([1, 0.5])
+    view = " ".join(f"{number:.1f}" for number in (*(low + high - size) / 2, *size))
+    label = tag("bdi", mark.text) if mark.text else tag("small", _NOUNS[mark.kind][0])
+    return tag("li", tag("svg", tag("use", href=f"#{anchor}"), _outline(mark), viewBox=view), label)
 
 
 def _outline(mark: Mark) -> Html:
