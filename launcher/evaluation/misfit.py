@@ -14,6 +14,7 @@ from psenet.launcher.evaluation.evidence import Evidence
 
 #: A rule must account for this share of the boxes, and for so many that chance is unlikely.
 _MIN_SHARE, _MIN_BOXES = 0.3, 3
+_CLEARLY_MORE = 0.1
 #: A box with this share of its area in another lies inside it.
 _INSIDE = 0.7
 #: In each image, so many of the widest words are paired with the widest detections to guess at a rule.
@@ -44,6 +45,16 @@ class _Page(NamedTuple):
     size: NDArray
 
 
+class _Finding(NamedTuple):
+    wording: str
+    explained: int
+    boxes: float
+
+    @property
+    def share(self) -> float:
+        return self.explained / self.boxes
+
+
 def regular_misfit(sample: Sequence[Evidence]) -> str | None:
     pages = [
         _Page(_boxes(image.word_boxes), _boxes(image.detection_boxes), np.array([image.width, image.height]))
@@ -51,13 +62,16 @@ def regular_misfit(sample: Sequence[Evidence]) -> str | None:
     ]
     pairs = [pair for page in pages for pair in zip(page.words[:_GUESSES], page.detections, strict=False)]
     pairs = [(word, found) for word, found in pairs if _sides(word).all() and _sides(found).all()]
-    # The fewer numbers a rule may choose, the earlier it is tried.
-    return (
-        _best_rule(pages, list(_TURNS.items()))
-        or _best_rule(pages, [rule for pair in pairs for rule in _displacements(*pair)])
-        or _grouping(pages)
-        or _best_rule(pages, [_resizing(*pair) for pair in pairs])
-    )
+    findings = [
+        *_best_rule(pages, list(_TURNS.items())),
+        *_best_rule(pages, [rule for pair in pairs for rule in _displacements(*pair)]),
+        *_groupings(pages),
+        *_best_rule(pages, [_resizing(*pair) for pair in pairs]),
+    ]
+    findings = [finding for finding in findings if finding.explained >= _MIN_BOXES and finding.share >= _MIN_SHARE]
+    # The fewer numbers a rule may choose, the earlier it is listed, and a later one has to be clearly better.
+    top = max((finding.share for finding in findings), default=0)
+    return next((finding.wording for finding in findings if finding.share >= top - _CLEARLY_MORE), None)
 
 
 def _displacements(word: Boxes, found: Boxes) -> Iterator[tuple[str, Move]]:
@@ -84,28 +98,25 @@ def _resizing(word: Boxes, found: Boxes) -> tuple[str, Move]:
     )
 
 
-def _best_rule(pages: Sequence[_Page], rules: Sequence[tuple[str, Move]]) -> str | None:
+def _best_rule(pages: Sequence[_Page], rules: Sequence[tuple[str, Move]]) -> Iterator[_Finding]:
     def fits(move: Move) -> NDArray:
         ious = np.concatenate([_best_ious(page.words, move(page.detections, page.size)) for page in pages])
         return ious[ious > MIN_IOU]
 
-    if not rules:
-        return None
-    wording, move = max(rules, key=lambda rule: fits(rule[1]).sum())
-    boxes = sum(len(page.words) + len(page.detections) for page in pages) / 2
-    return f"the detections {wording}" if _convincing(len(fits(move)), boxes) else None
+    if rules:
+        wording, move = max(rules, key=lambda rule: fits(rule[1]).sum())
+        boxes = sum(len(page.words) + len(page.detections) for page in pages) / 2
+        yield _Finding(f"the detections {wording}", len(fits(move)), boxes)
 
 
-def _grouping(pages: Sequence[_Page]) -> str | None:
+def _groupings(pages: Sequence[_Page]) -> Iterator[_Finding]:
     remedy = "Fine-tune on these labels, or give part credit with the deteval protocol."
     words, detections = [page.words for page in pages], [page.detections for page in pages]
     for parts, wholes, wording in (
         (detections, words, "each label holds several detections, as when lines are labelled and words are found."),
         (words, detections, "each detection covers several labels: the model runs words together."),
     ):
-        if _convincing(sum(map(_count_grouped, parts, wholes)), sum(map(len, parts))):
-            return f"{wording} {remedy}"
-    return None
+        yield _Finding(f"{wording} {remedy}", sum(map(_count_grouped, parts, wholes)), sum(map(len, parts)))
 
 
 def _count_grouped(parts: Boxes, wholes: Boxes) -> int:
@@ -114,10 +125,6 @@ def _count_grouped(parts: Boxes, wholes: Boxes) -> int:
     inside = shared > _INSIDE * _areas(parts)[:, None]
     made_of_parts = (inside.sum(axis=0) > 1) & ((shared * inside).sum(axis=0) > _MIN_SHARE * _areas(wholes))
     return int(inside[:, made_of_parts].any(axis=1).sum())
-
-
-def _convincing(explained: int, boxes: float) -> bool:
-    return explained >= max(_MIN_BOXES, _MIN_SHARE * boxes)
 
 
 def _best_ious(words: Boxes, detections: Boxes) -> NDArray:
