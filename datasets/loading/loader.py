@@ -1,7 +1,9 @@
 """A `paddle.io.DataLoader` that sends workers a recipe for the data set, and never hangs on a fault."""
 
 import collections
+import contextlib
 import functools
+import gc
 import multiprocessing.connection
 import multiprocessing.util
 import signal
@@ -135,7 +137,7 @@ class SafeLoader(paddle.io.DataLoader):
     def _from_processes(self) -> Iterator[Any]:
         in_main_thread = threading.current_thread() is threading.main_thread()
         self.worker_init_fn = functools.partial(_prepare_worker, in_main_thread)
-        with lifeline.stop_signals_held():
+        with lifeline.stop_signals_held(), _safe_to_fork():
             workers = _Workers(self._start(), self._on_worker_death)
         try:
             yield None
@@ -196,6 +198,23 @@ class _Workers:
         self.iterator._data_queue._writer.close()
         self.iterator._thread.join(5)
         shared_memory.sweep()
+
+
+@contextlib.contextmanager
+def _safe_to_fork() -> Iterator[None]:
+    """A forked worker has none of our threads, and waits for them for ever if it shuts down their owner.
+
+    That is what collecting an earlier iterator's garbage would do, or turning off OpenCV's pool.
+    """
+    threads, frozen_by_others = cv2.getNumThreads(), gc.get_freeze_count()
+    cv2.setNumThreads(0)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not frozen_by_others:
+            gc.unfreeze()
+        cv2.setNumThreads(threads)
 
 
 def _stop_reading(iterator: Any) -> None:

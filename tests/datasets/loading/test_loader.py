@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import signal
@@ -90,6 +91,29 @@ def test_a_killed_worker_is_named_and_leaves_nothing(plan):
         list(batches)
     assert not any(map(psutil.pid_exists, pids))
     assert not [name for name in os.listdir("/dev/shm") for pid in pids if f"_{pid}" in name]
+
+
+class Garbage:
+    def __init__(self, note):
+        self.note, self.cycle = note, self
+
+    def __del__(self):
+        self.note.write_text(str(os.getpid()))
+
+
+def collect(samples):
+    return gc.collect()
+
+
+@linux_only
+def test_a_worker_never_finalises_its_parents_garbage(tmp_path):
+    gc.disable()
+    try:
+        Garbage(tmp_path / "collected by")
+        list(SafeLoader(Awkward, [[0], [1]], collect, PIPES))
+        assert not (tmp_path / "collected by").exists()
+    finally:
+        gc.enable()
 
 
 def lengths(samples):
