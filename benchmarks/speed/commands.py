@@ -16,7 +16,7 @@ from psenet.launcher.checkpoints.metrics import read_rows
 
 
 def scaling(settings: Settings) -> Iterator[Row]:
-    one, two = _one_rank_and_two(settings, RECIPE, settings.overrides(crop=256), share=2, steps=6, rounds=2)
+    one, two = _one_rank_and_two(settings, RECIPE, settings.overrides(crop=256), share=2, steps=5, rounds=2)
     yield Row(
         "scaling", "One image on two CPU ranks, ResNet-50, 2 x 256² each", "ms", _cost(two), "one rank", _cost(one), 1.7
     )

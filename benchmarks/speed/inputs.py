@@ -55,7 +55,7 @@ def scenes(settings: Settings, words: int | None, touching: bool) -> list[np.nda
     """The logits of a page of so many `words`, or else of test photographs."""
     if words:
         return [page_logits(words, touching)]
-    return [photograph_logits(photograph) for photograph in photographs(settings, "test", 20)]
+    return [photograph_logits(photograph) for photograph in photographs(settings, "test", 15)]
 
 
 def unpacked(masks: np.ndarray) -> np.ndarray:

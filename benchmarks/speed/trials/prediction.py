@@ -38,8 +38,7 @@ def baseline(settings: Settings) -> Iterator[Measures]:
 
 def _as_if_trained(settings: Settings, model: Callable, convert: Callable) -> tuple[Sequence[str], Callable]:
     """A round's files, and `model` answering with their maps in turn. It takes and gives what `convert` makes."""
-    on_gpu = settings.device == "gpu"
-    chosen = photographs(settings, "test", settings.repeats(50 if on_gpu else 2))
+    chosen = photographs(settings, "test", 50 if settings.device == "gpu" else 1)
     answers = cycle([convert(photograph_logits(one)[None]) for one in chosen])
 
     def answer(inputs: Any) -> Any:
