@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Sequence
 from importlib import resources
+from typing import Any
 
 import numpy as np
 
@@ -32,21 +33,20 @@ def render_page(runs: Sequence[Run]) -> str:
         tag("title", f"{title} - psenet report"),
         tag("style", Html((resources.files(__package__) / "style.css").read_text(encoding="utf-8"))),
     )
+    configs, mistakes = tag("section", tag("h2", "Config"), _configs(runs)), [recall_by_size(runs), worst_images(runs)]
     body = tag(
         "body",
         tag("header", tag("h1", title), note(f"Written by psenet {__version__} on {time.strftime('%Y-%m-%d %H:%M')}")),
         (tag("p", fault, class_="card fault") for run in runs for fault in run.faults),
         _standings(runs),
         curves(runs),
-        recall_by_size(runs),
-        worst_images(runs),
-        tag("section", tag("h2", "Config"), _configs(runs)),
+        (mistakes, configs) if len(runs) == 1 else (configs, mistakes),  # how runs differ explains their curves
     )
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _standings(runs: Sequence[Run]) -> Html:
-    head = ("Run", "Step", "Best validation hmean", "Test hmean", "Loss", "Time in steps")
+    head = ("Run", "Step", "Best validation hmean", "Test hmean", "Loss", "Training time")
     rows = (
         (
             swatch(run.colour, run.name),
@@ -93,16 +93,23 @@ def _time(run: Run) -> Html:
 
 def _configs(runs: Sequence[Run]) -> Html:
     absent = [note(f"{run.name} has no checkpoint that holds its config yet.") for run in runs if not run.config]
-    known = [(run, {key: _spell(value) for key, value in run.config.items()}) for run in runs if run.config]
-    keys = dict.fromkeys(key for _, config in known for key in config)
-    values = {key: [config.get(key, _UNKNOWN) for _, config in known] for key in keys}
-    differing = [(key, *row) for key, row in values.items() if len(set(row)) > 1]
-    shared = _by_section({key: row[0] for key, row in values.items() if len(set(row)) == 1})
+    known = [run for run in runs if run.config]
+    values = _side_by_side([run.config for run in runs if run.config])
+    differing = [(key, *map(_spell, row)) for key, row in values.items() if row.count(row[0]) < len(row)]
+    shared = _by_section({key: _spell(row[0]) for key, row in values.items() if row.count(row[0]) == len(row)})
     if len(known) < 2:
         return join(absent, shared)
-    head = ("Differs in", *(swatch(run.colour, run.name) for run, _ in known))
+    head = ("Differs in", *(swatch(run.colour, run.name) for run in known))
     differences = table(head, differing, "config differences") if differing else note("The configs are the same.")
     return join(absent, differences, tag("details", tag("summary", "What they share"), shared))
+
+
+def _side_by_side(configs: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Each key that some config sets, with its value in each. One that only some have still lies in its section."""
+    keys = dict.fromkeys(key for config in configs for key, value in config.items() if value is not None)
+    sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
+    ordered = sorted(keys, key=lambda key: sections.index(key.partition(".")[0]))
+    return {key: [config.get(key) for config in configs] for key in ordered}
 
 
 def _by_section(values: dict[str, str]) -> Html:
@@ -115,5 +122,6 @@ def _by_section(values: dict[str, str]) -> Html:
 
 
 def _spell(value: object) -> str:
-    """As a Python config would."""
+    if value is None:
+        return _UNKNOWN
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)

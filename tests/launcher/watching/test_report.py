@@ -79,7 +79,7 @@ def test_one_run_shows_curves_restarts_mistakes_and_config(run, report):
 def test_a_users_text_is_shown_as_text(run, report):
     page = report(run, OLD_RUN)
     assert "<img" not in page
-    for part in (AWKWARD_FOLDER, f"{AWKWARD} hmean", f"Miss: {AWKWARD}", f"train_cfg.pretrain {AWKWARD} None"):
+    for part in (AWKWARD_FOLDER, f"{AWKWARD} hmean", f"Miss: {AWKWARD}", f"train_cfg.pretrain {AWKWARD}"):
         assert part in text_of(page)
 
 
@@ -89,6 +89,7 @@ def test_several_runs_are_overlaid_and_the_keys_that_differ_come_first(run, repo
     differing, shared = text.partition("Differs in")[2].split("What they share")
     assert "train_cfg.lr 0.002 0.001" in differing
     assert "optimizer" not in differing
+    assert "data.val.limit" not in differing, "None is the same as not being there"
     assert "optimizer Adam" in shared
 
 
