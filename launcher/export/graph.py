@@ -18,6 +18,7 @@ from psenet.launcher.processes.environment import import_paddle
 
 _OPSET = 13
 _LOG_LINES = 10
+_PYRAMID_LEVELS = 4
 
 
 def check_tools(format: str) -> None:
@@ -63,11 +64,14 @@ def _trace(network: Eager, format: str, folder: Path, log: Path) -> None:
     import_paddle()
     import paddle
 
+    from psenet.launcher.export.slicing import SlicedConv
     from psenet.models.network import PSENet
 
     paddle.set_device("cpu")
     model = PSENet(network.config)
     model.set_state_dict(network.weights)
+    if format == "paddle":
+        model.det_head.conv1 = SlicedConv(model.det_head.conv1, _PYRAMID_LEVELS)
     model.eval()
     os.chdir(folder)
     paddle.jit.save(model, "model", [paddle.static.InputSpec([None, 3, None, None], "float32", "images")])

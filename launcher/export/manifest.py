@@ -18,10 +18,13 @@ MANIFEST = "export.json"
 ONNX_GRAPH, PADDLE_GRAPH, PADDLE_2_GRAPH = "model.onnx", "model.json", "model.pdmodel"
 PADDLE_WEIGHTS = "model.pdiparams"
 #: The files that each format may consist of: the graph first, and the weights last.
-LAYOUTS = {"onnx": [(ONNX_GRAPH,)], "paddle": [(PADDLE_GRAPH, PADDLE_WEIGHTS), (PADDLE_2_GRAPH, PADDLE_WEIGHTS)]}
+LAYOUTS: dict[str, list[tuple[str, ...]]] = {
+    "onnx": [(ONNX_GRAPH,)],
+    "paddle": [(PADDLE_GRAPH, PADDLE_WEIGHTS), (PADDLE_2_GRAPH, PADDLE_WEIGHTS)],
+}
 
 #: These are for programs that run the graph without psenet, which itself knows no other values.
-_FIXED = {
+_FIXED: dict[str, dict[str, Any]] = {
     "preprocess": {"channels": "RGB", "mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD], "size_multiple": GRID},
     "postprocess": {"stride": STRIDE},
 }

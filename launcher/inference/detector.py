@@ -5,8 +5,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +13,10 @@ import numpy as np
 from psenet.configs.loader import ConfigLike, Overrides
 from psenet.datasets.images import decode_image, read_image
 from psenet.errors import DataError
-from psenet.launcher.inference.loading import load_model
+from psenet.launcher.inference.loading import Model, load_model
 from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.inference.scaling import ShortSize, check_short_size
+from psenet.launcher.inference.tiling import Network
 from psenet.models.postprocess import Detection
 
 ImageLike = str | os.PathLike[str] | bytes | np.ndarray
@@ -47,26 +47,8 @@ class Detector:
         if short_size is not None:
             check_short_size(short_size, "short_size")
         loaded = load_model(Path(model).expanduser(), config=config, overrides=overrides, notify=_LOG.warning)
-        host_has_paddle = "paddle" in sys.modules
-        placement = loaded.place(device, None)
-        borrowing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        sparing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        if loaded.runtime.needs_paddle:
-            import paddle
-
-            if not host_has_paddle:  # else the number of threads is the host's choice
-                paddle.base.core.set_num_threads(placement.threads)
-            same_kind = paddle.get_device().startswith(placement.device)
-            borrowing = partial(_paddle_on, paddle.get_device() if same_kind else placement.device)
-            sparing = _random_state_kept
-        with borrowing(), sparing():
-            network = loaded.runtime.open(placement)
-
-        def run(inputs: np.ndarray) -> np.ndarray:
-            with borrowing():
-                return network(inputs)
-
-        self._predictor = Predictor(run, short_size or loaded.short_size, loaded.config.test_cfg)
+        network = _open_as_guest(loaded, device)
+        self._predictor = Predictor(network, short_size or loaded.short_size, loaded.config.test_cfg)
 
     def __call__(self, image: ImageLike) -> list[Detection]:
         """The words of a file, of a file's bytes, or of a uint8 (height, width, 3) RGB array, in reading order."""
@@ -87,6 +69,26 @@ def _pixels(image: ImageLike) -> np.ndarray:
     raise DataError(f"The image is {found}. Give a path, a file's bytes, or uint8 RGB of shape (height, width, 3).")
 
 
+def _open_as_guest(model: Model, device: str) -> Network:
+    """Unlike `Model.predictor`, this does not take the process for its own."""
+    host_has_paddle = "paddle" in sys.modules
+    placement = model.place(device, None)
+    if not model.runtime.needs_paddle:
+        return model.runtime.open(placement)
+    import paddle
+
+    if not host_has_paddle:  # else the number of threads is the host's choice
+        paddle.base.core.set_num_threads(placement.threads)
+    chosen = paddle.get_device() if paddle.get_device().startswith(placement.device) else placement.device
+    with _paddle_on(chosen):
+        state = paddle.get_rng_state()  # new layers draw their first weights, which would divert a seeded program
+        try:
+            network = model.runtime.open(placement)
+        finally:
+            paddle.set_rng_state(state)
+    return _paddle_on(chosen)(network)
+
+
 @contextlib.contextmanager
 def _paddle_on(device: str) -> Iterator[None]:
     import paddle
@@ -98,15 +100,3 @@ def _paddle_on(device: str) -> Iterator[None]:
             yield
         finally:
             paddle.set_device(previous)
-
-
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Building layers draws their first weights, which would change the course of a seeded program."""
-    import paddle
-
-    state = paddle.get_rng_state()
-    try:
-        yield
-    finally:
-        paddle.set_rng_state(state)

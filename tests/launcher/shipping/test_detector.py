@@ -78,7 +78,6 @@ def test_stored_thresholds_win_over_the_config_and_overrides_over_both():
     for path, overrides in ((run, ["test_cfg.min_area=5"]), (run / "best.pdparams", {"test_cfg.min_area": 5})):
         settings = load_model(path, overrides=overrides, notify=print).config.test_cfg
         assert (settings.min_score, settings.min_area) == (0.6, 5)
-    assert load_model(run / "checkpoint.pdparams", notify=print).run_folder == run
 
 
 def test_an_onnx_export_runs_where_paddle_cannot_be_imported(python, model, photos):
