@@ -107,7 +107,9 @@ class Command:
 
 
 def _spawned(parent):
-    return [child for child in parent.children() if "--multiprocessing-fork" in child.cmdline()]
+    with contextlib.suppress(psutil.Error):
+        return [child for child in parent.children() if "--multiprocessing-fork" in child.cmdline()]
+    return []
 
 
 def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, stop_after=None):

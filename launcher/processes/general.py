@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -60,6 +61,8 @@ def _call(fn: Callable[..., T], args: tuple[Any, ...], link: Link, _: object) ->
     # Its children may be plain loader workers, which only a rank that still lives can end.
     lifeline.signal_on_parent_death("SIGCONT")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if sys.platform != "win32":  # in this thread only, so the program's own handlers never disturb the store's
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
     threading.Thread(target=_pass_on_stop, args=(link,), daemon=True).start()
     link.enter(Phase(f"running {getattr(fn, '__name__', fn)}"))
     try:

@@ -18,8 +18,7 @@ class Link:
     def __init__(self, rank: int, send: Callable[[Any], None]) -> None:
         self.rank = rank
         self.phase = Phase("starting", starting=True)
-        #: Set once the rank has been asked to save and stop. A plain flag is safe in a signal handler.
-        self.stop_requested = False
+        self._stop = False  # a plain flag is safe in a signal handler
         self._send = send
         self._sending = threading.Lock()
 
@@ -35,15 +34,24 @@ class Link:
         """Report a failure, from any thread. The watcher then ends the process."""
         self.send(Failure.of(self.rank, self.phase, error))
 
+    @property
+    def stop_requested(self) -> bool:
+        """Whether the supervisor or a signal has asked the rank to save and stop."""
+        return self._stop or (sys.platform != "win32" and bool(signal.sigpending() & STOP_SIGNALS))
+
     def request_stop(self, *_: object) -> None:
-        self.stop_requested = True
+        self._stop = True
 
     def stop_on_signals(self) -> None:
-        """Call this after importing Paddle. A repeated signal changes nothing, so it cannot cut a save short."""
-        for number in STOP_SIGNALS:
+        """Call this after importing Paddle, and before joining the group.
+
+        Paddle's store fails when a signal interrupts it, so signals stay pending, and are only looked at.
+        A repeated one changes nothing, so it cannot cut a save short.
+        """
+        for number in STOP_SIGNALS:  # for Windows, and for any thread that does not block them
             signal.signal(number, self.request_stop)
         if sys.platform != "win32":
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGCHLD})
 
 
 def rank_log(logs: Path, rank: int) -> Path:

@@ -1,5 +1,6 @@
 """Real ranks and workers, with real signals. Each start costs seconds, so a test checks all that it can."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -91,6 +92,18 @@ def test_a_signal_while_the_ranks_start_loses_nothing(tmp_path, dist_train):
     os.killpg(command.process.pid, signal.SIGUSR1)
     assert "Stopped by SIGUSR1" in command.finish(75)
     assert "Restarting" not in command.output
+
+
+def test_a_hail_of_signals_interrupts_neither_a_collective_nor_the_save(tmp_path, dist_train):
+    command = dist_train(*TWO, *misbehaving(3, step=2, rank=1, once="slow"))
+    wait_for_step(command, tmp_path / "run", 1)
+    while "Stopped" not in command.output and command.process.poll() is None:
+        for rank in command.ranks():  # rank 0 is polling the store meanwhile
+            with contextlib.suppress(psutil.Error):
+                for _ in range(200):
+                    rank.terminate()
+    assert "Restarting" not in command.finish(75)
+    assert manifest(tmp_path / "run")["step"] == len(rows(tmp_path / "run"))
 
 
 def test_a_second_ctrl_c_exits_at_once(tmp_path, dist_train):
