@@ -115,7 +115,7 @@ def _spawned(parent):
 def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, stop_after=None):
     """One rank with no process of its own, which saves the seconds of a start. Returns what it said."""
     from psenet.launcher.processes.group import Group
-    from psenet.launcher.training.loop import train_rank
+    from psenet.launcher.training.rank.loop import train_rank
 
     said = []
     request = Request(

@@ -90,6 +90,7 @@ class SafeLoader(paddle.io.DataLoader):
             use_shared_memory=plan.shared_memory,
             prefetch_factor=PREFETCH,
         )
+        self.pin_memory = False  # Paddle then prefetches onto the GPU, and not just into pinned host memory
         # It outlives an epoch, so that its threads keep their instances of the data set.
         self._pool = ThreadPoolExecutor(plan.workers, "loader") if plan.mode == "threads" else None
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from psenet.datasets.images import IMAGE_SUFFIXES
+from psenet.datasets.scoring import format_result
 from psenet.errors import ConfigError, StorageError
 from psenet.launcher.checkpoints import storage
 from psenet.launcher.prediction.inputs import OVERLAY_SUFFIX
@@ -38,8 +39,8 @@ class ResultFiles(Output):
     """`res_<image>.txt`, as ICDAR and `psenet score` take them."""
 
     def add(self, prediction: Prediction) -> None:
-        lines = [",".join(map(str, found.polygon.astype(int).flat)) + "\n" for found in prediction.detections]
-        _write(self._folder / f"res_{self._names[prediction.path]}.txt", "".join(lines).encode())
+        text = format_result([found.polygon for found in prediction.detections])
+        _write(self._folder / f"res_{self._names[prediction.path]}.txt", text.encode())
 
 
 class Overlays(Output):

@@ -55,6 +55,12 @@ def count_gpus() -> int:
     return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
 
 
+def gpu_capability() -> int:
+    import paddle
+
+    return int(paddle.device.cuda.get_device_capability()[0])
+
+
 def place(device: str, nprocs: int | None, gpus: int, platform: str = sys.platform) -> Placement:
     check_ranks(nprocs, platform)
     if device not in DEVICES:

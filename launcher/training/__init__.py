@@ -1,1 +1,1 @@
-"""A run: what the parent prepares and supervises, and the loop that each rank goes through."""
+"""A run: what the parent checks, prepares, supervises and shows. The loop itself is in `rank`."""

@@ -5,11 +5,13 @@ import contextlib
 import datetime
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
 
 from psenet.configs.schema import TrainConfig
 from psenet.launcher.processes.supervisor import StopRequested
@@ -105,13 +107,21 @@ class _LogLines:
         pass
 
 
+class _WithFooter(Progress):
+    footer = ""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        yield Text(self.footer, style="dim")
+
+
 class _Bar:
     def __init__(self, config: TrainConfig) -> None:
         self._epochs = config.epoch
         self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=30)
         self._console = Console(file=sys.stdout, highlight=False, markup=False, emoji=False, soft_wrap=True)
         columns = TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[status]}")
-        self._progress = Progress(
+        self._progress = _WithFooter(
             *columns,
             console=self._console,
             refresh_per_second=4,
@@ -126,7 +136,12 @@ class _Bar:
 
     def step(self, event: StepDone) -> None:
         self._recent.append(event.row)
-        mean = {key: sum(row[key] for row in self._recent) / len(self._recent) for key in ("seconds", "loss")}
+        keys = ("loss", "seconds", "data_seconds", "compute_seconds", "wait_seconds")
+        mean = {key: sum(row[key] for row in self._recent) / len(self._recent) for key in keys}
+        self._progress.footer = (
+            "A step takes {seconds:.2f} s: data {data_seconds:.2f}, compute {compute_seconds:.2f}, "
+            "waiting for peers {wait_seconds:.2f}"
+        ).format(**mean)
         row, left = event.row, event.position.steps_left(self._epochs)
         speed = row["images_per_second"] * row["seconds"] / mean["seconds"]
         self._progress.update(

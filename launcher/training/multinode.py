@@ -45,7 +45,7 @@ def run_as_rank(request: Request, device: str, nprocs: int | None, display: Disp
         link.stop_on_signals()
         try:
             from psenet.launcher.processes.group import Group
-            from psenet.launcher.training.loop import train_rank
+            from psenet.launcher.training.rank.loop import train_rank
 
             group = Group(link, placement)
             notify = display.say if link.rank == 0 else lambda text: None

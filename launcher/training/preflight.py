@@ -16,7 +16,7 @@ from psenet.errors import ConfigError, DataError, InputError
 from psenet.launcher.checkpoints.checkpoint import Arrays
 from psenet.launcher.evaluation.splits import is_test_data
 from psenet.launcher.inference.saved_model import open_model
-from psenet.launcher.processes.placement import Placement
+from psenet.launcher.processes.placement import Placement, gpu_capability
 from psenet.launcher.training.job import DataFacts
 from psenet.models.weights.fitting import Shape, fit_weights
 from psenet.models.weights.imagenet import fit_backbone
@@ -80,15 +80,23 @@ def check_batch(batch_size: int, ranks: int) -> None:
         )
 
 
+def check_precision(amp: bool | str, capability: int | None) -> None:
+    """Paddle itself would warn, and go on in float32. `capability` is the GPU's major compute capability."""
+    needed = 8 if amp == "bfloat16" else 7
+    if capability is None or capability < needed:
+        here = "this run is on the CPU" if capability is None else f"this one has {capability}"
+        raise ConfigError(
+            f"train_cfg.amp is {amp!r}, which works only on GPUs of compute capability {needed} or more, and {here}. "
+            f"Set -o train_cfg.amp={'float16' if capability == 7 else False}."
+        )
+
+
 def plan_for(config: Config, placement: Placement, notify: Notify) -> LoaderPlan:
     """Check the config against the devices, and choose how to load."""
     options, on_gpu = config.train_cfg, placement.device == "gpu"
     check_batch(config.data.batch_size, placement.ranks)
-    if options.amp and not on_gpu:
-        raise ConfigError(
-            f"train_cfg.amp is {options.amp!r}, but Paddle trains in mixed precision only on GPUs. "
-            "Set -o train_cfg.amp=False."
-        )
+    if options.amp:
+        check_precision(options.amp, gpu_capability() if on_gpu else None)
     if options.sync_bn and not on_gpu and placement.ranks > 1:
         notify(
             "train_cfg.sync_bn has no effect, since Paddle has it only for GPUs. Each rank keeps its own statistics."

@@ -69,6 +69,6 @@ def _from_newest(job: Job, display: Display) -> Job:
 
 
 def _train_rank(job: Job, link: Any, group: Any) -> Outcome:
-    from psenet.launcher.training.loop import train_rank  # the parent has no use for the loop's imports
+    from psenet.launcher.training.rank.loop import train_rank  # the parent has no use for the loop's imports
 
     return train_rank(job, link, group)

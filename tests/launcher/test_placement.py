@@ -3,6 +3,7 @@ import pytest
 from psenet.datasets.loading.machine import usable_cores
 from psenet.errors import ConfigError
 from psenet.launcher.processes.placement import Placement, place
+from psenet.launcher.training.preflight import check_precision
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +37,11 @@ def test_cpu_ranks_share_out_the_cores_unless_the_user_sets_the_threads(monkeypa
 def test_what_cannot_be_placed_is_refused(arguments, message):
     with pytest.raises(ConfigError, match=message):
         place(*arguments)
+
+
+def test_a_precision_that_the_gpu_lacks_is_refused():
+    check_precision(True, 7)
+    check_precision("bfloat16", 8)
+    for amp, capability, remedy in (("bfloat16", 7, "float16"), ("float16", 6, "False"), (True, None, "False")):
+        with pytest.raises(ConfigError, match=f"train_cfg.amp={remedy}"):
+            check_precision(amp, capability)

@@ -14,9 +14,9 @@ from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.placement import Placement
 from psenet.launcher.processes.signals import StopSignals
 from psenet.launcher.processes.supervisor import Supervisor
-from psenet.launcher.training.extras import LossScaler
+from psenet.launcher.training.rank.extras import LossScaler
+from psenet.launcher.training.rank.trainer import Trainer
 from psenet.launcher.training.schedule import Position
-from psenet.launcher.training.trainer import Trainer
 from tests.runs import TINY, linux_only
 
 # A CPU has no float16 kernels, so `amp` exercises only the scaling there, and warns of it.

@@ -23,9 +23,9 @@ from psenet.launcher.processes.group import Group
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.placement import Placement
 from psenet.launcher.training.job import DataFacts, Job, Request
-from psenet.launcher.training.recorder import Recorder
+from psenet.launcher.training.rank.recorder import Recorder
+from psenet.launcher.training.rank.trainer import Trainer
 from psenet.launcher.training.schedule import Position
-from psenet.launcher.training.trainer import Trainer
 from psenet.models.loss import pse_loss
 
 _UNWATCHED = Link(0, lambda message: None)

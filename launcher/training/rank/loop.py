@@ -12,11 +12,11 @@ from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.messages import Phase
 from psenet.launcher.training.events import Notice, Outcome
 from psenet.launcher.training.job import Job
-from psenet.launcher.training.pace import Pace
-from psenet.launcher.training.recorder import Recorder
+from psenet.launcher.training.rank.pace import Pace
+from psenet.launcher.training.rank.recorder import Recorder
+from psenet.launcher.training.rank.trainer import Trainer
+from psenet.launcher.training.rank.validation import Validator
 from psenet.launcher.training.schedule import splits_due
-from psenet.launcher.training.trainer import Trainer
-from psenet.launcher.training.validation import Validator
 from psenet.models.weights.files import read_weights
 
 

@@ -12,8 +12,8 @@ from psenet.datasets.loading.order import rank_share
 from psenet.errors import NonFiniteError
 from psenet.launcher.checkpoints.checkpoint import State
 from psenet.launcher.processes.group import Group
-from psenet.launcher.training.extras import LossScaler, MovingAverage
-from psenet.launcher.training.optimizer import Optimizer
+from psenet.launcher.training.rank.extras import LossScaler, MovingAverage
+from psenet.launcher.training.rank.optimizer import Optimizer
 from psenet.launcher.training.schedule import Position, learning_rate
 from psenet.models.batches import normalise
 from psenet.models.loss import pse_loss

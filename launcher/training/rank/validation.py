@@ -21,7 +21,7 @@ from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.messages import Phase
 from psenet.launcher.training.events import Evaluating, Notice
 from psenet.launcher.training.job import Job
-from psenet.launcher.training.recorder import Recorder
+from psenet.launcher.training.rank.recorder import Recorder
 from psenet.launcher.training.schedule import Due, Position, Split
 from psenet.launcher.watching.reviewer import Reviewer
 from psenet.models.weights.files import read_weights
