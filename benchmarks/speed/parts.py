@@ -71,7 +71,7 @@ def linearity(settings: Settings) -> Iterator[Row]:
 
 def prediction(settings: Settings) -> Iterator[Row]:
     contenders = Contender("prediction.ours"), Contender("prediction.baseline")
-    ours, plain = alternate(settings, 3, *contenders, warm_up=False)
+    ours, plain = _with_equal_boxes(alternate(settings, 3, *contenders, warm_up=False))
     yield _faster("predict", "Image to polygons, ResNet-50, 736x1312", "s", ours, plain, 1.4)
 
 
@@ -87,7 +87,10 @@ def _decode(settings: Settings, scene: dict[str, int], *, with_paddleocr: bool) 
     contenders = [Contender("decoding.ours", scene), Contender("decoding.baseline", scene)]
     if with_paddleocr:
         contenders.append(Contender("paddleocr.decode", scene, python=paddleocr_python()))
-    results = alternate(settings, 3, *contenders)
+    return _with_equal_boxes(alternate(settings, 3, *contenders))
+
+
+def _with_equal_boxes(results: list[Results]) -> list[Results]:
     boxes = [one["boxes"][0] for one in results]
     if not math.isclose(min(boxes), max(boxes), rel_tol=0.02):
         raise SystemExit(f"The contenders found {boxes} boxes on average, so their times cannot be compared.")

@@ -14,6 +14,7 @@ import paddle
 from benchmarks.baseline import decoding, network, samples
 from benchmarks.speed.inputs import photograph_logits, photographs
 from benchmarks.speed.settings import Measures, Settings
+from benchmarks.speed.trials.decoding import rounds_of
 from psenet.datasets.images import read_image
 from psenet.launcher.inference.network import EagerNetwork
 from psenet.launcher.inference.predictor import Predictor
@@ -24,16 +25,18 @@ def ours(settings: Settings) -> Iterator[Measures]:
     paths, model = _as_if_trained(settings, EagerNetwork(config.model), np.asarray)
     predictor = Predictor(model, samples.SIZE, config.test_cfg)
     while True:
-        seconds = settings.seconds_each(lambda paths: list(predictor.many(map(read_image, paths))), [paths])
-        yield {"seconds": seconds / len(paths)}
+        counts: list[int] = []
+        found = predictor.many(map(read_image, paths))  # lazy, so the work is done inside the timing
+        seconds = settings.seconds_each(counts.extend, [map(len, found)])
+        yield {"seconds": seconds / len(paths), "boxes": sum(counts) / len(paths)}
 
 
 def baseline(settings: Settings) -> Iterator[Measures]:
     fresh = network.build()
     fresh.eval()
     paths, model = _as_if_trained(settings, fresh, paddle.to_tensor)
-    while True:
-        yield {"seconds": settings.seconds_each(lambda path: decoding.predict(model, samples.read(path)), paths)}
+    decoding.expand(np.ones((2, 8, 8), np.float32))  # compiles the search, which is no part of the work
+    yield from rounds_of(settings, lambda path: decoding.predict(model, samples.read(path)), paths)
 
 
 def _as_if_trained(settings: Settings, model: Callable, convert: Callable) -> tuple[Sequence[str], Callable]:
