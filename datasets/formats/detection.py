@@ -7,10 +7,14 @@ import numpy as np
 from psenet.datasets.files import File
 from psenet.datasets.formats import FORMATS, known_formats
 from psenet.datasets.formats.labels import Format
+from psenet.datasets.formats.lines import icdar2013, icdar2015, polygon
+from psenet.datasets.formats.lines.fields import bare_numbers
 from psenet.datasets.formats.lines.format import LineFormat, first_lines
 from psenet.errors import DataError
 
 _FILES_TO_SAMPLE = 100
+#: Up to this share of longer polygons among quadrilaterals may as well be texts such as 1,2,3.
+_FEW_LINES = 0.2
 _LINE_FORMATS = [format for format in FORMATS.values() if isinstance(format, LineFormat)]
 
 
@@ -44,7 +48,19 @@ def _best_readings(rivals: Sequence[LineFormat], lines: Sequence[str]) -> list[L
     """These formats share file names, and parse many of each other's lines. The most typical lines win."""
     votes = [sum(map(format.claims, lines)) for format in rivals]
     best = [format for format, count in zip(rivals, votes, strict=True) if count == max(votes) > 0]
+    if best == [polygon.FORMAT] and _nearly_all_quadrilaterals(lines):
+        return [icdar2015.FORMAT, polygon.FORMAT]
     return best[:1] + [other for other in best[1:] if not all(_agree(best[0], other, line) for line in lines)]
+
+
+def _nearly_all_quadrilaterals(lines: Sequence[str]) -> bool:
+    plain = [icdar2015.FORMAT.claims(line) for line in lines if polygon.FORMAT.claims(line)]
+    return any(plain) and plain.count(False) <= max(1, _FEW_LINES * len(plain))
+
+
+def _only_five_numbers(files: Sequence[File]) -> bool:
+    lines = (line for file in _sample(files, icdar2013.FORMAT) for line in first_lines(file))
+    return all(bare_numbers(line) == 5 for line in lines if icdar2013.FORMAT.claims(line))
 
 
 def _agree(first: LineFormat, second: LineFormat, line: str) -> bool:
@@ -77,4 +93,9 @@ def _detect(files: Sequence[File], place: str, setting: str) -> Format:
     if len(fitting) > 1:
         listed = "".join(f"\n  {format.name:<11}{format.looks_like}" for format in fitting)
         raise DataError(f"{place}: the labels fit more than one format. Name theirs with {setting}:{listed}")
+    if fitting[0] is icdar2013.FORMAT and _only_five_numbers(files):
+        raise DataError(
+            f"{place}: every line is five bare numbers, which may be a box with a class or a score. If they are "
+            f"left, top, right, bottom and a text, name the format icdar2013 with {setting}. Otherwise convert them."
+        )
     return fitting[0]

@@ -34,6 +34,12 @@ def leading_numbers(fields: Sequence[str]) -> list[float]:
     return numbers
 
 
+def bare_numbers(line: str) -> int:
+    """How many fields a line has, if all are numbers without quotes. Otherwise 0."""
+    fields = split_fields(line)
+    return len(fields) if all(_NUMBER.fullmatch(field.strip()) for field in fields) else 0
+
+
 def numbers_and_rest(line: str, count: int, meaning: str = "coordinates") -> tuple[list[float], str]:
     """The first `count` fields as numbers, and what follows them, which may hold separators."""
     fields = split_fields(line, maxsplit=count)

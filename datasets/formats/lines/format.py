@@ -7,13 +7,23 @@ from dataclasses import dataclass
 from functools import partial
 
 from psenet.datasets.files import File
-from psenet.datasets.formats.labels import Format, LabelError, Reading, gather, image_stem, named_image
+from psenet.datasets.formats.labels import (
+    IGNORED_TEXT,
+    Format,
+    LabelError,
+    Reading,
+    gather,
+    image_stem,
+    named_image,
+    shown,
+)
 from psenet.datasets.formats.text import parse_lines, read_start, tidy
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
 
 _LINES_TO_SAMPLE = 50
 _HEADER = re.compile(r'"?(x_?[01]?|x_?min|left)"?[,;\s]+"?(y_?[01]?|y_?min|top)\b', re.IGNORECASE)
+_BETWEEN_FIELDS = re.compile(r"""[,;\s"']+""")
 _STARTS_WITH_NUMBERS = re.compile(r'"?[-+]?[0-9.]+"?[,;\s]+"?[-+]?[0-9.]')
 
 
@@ -82,4 +92,10 @@ def _words(parse: Callable[[str], Instance], file: File) -> Iterator[Instance | 
         if isinstance(parsed, Problem):
             yield parsed
         elif word := parsed[1]:
+            if not word.ignore and IGNORED_TEXT in _BETWEEN_FIELDS.split(word.text):
+                message = (
+                    f"the text {shown(word.text)} counts as a word, although it has a {IGNORED_TEXT} field. "
+                    f"To ignore it, make {IGNORED_TEXT} the whole text, or choose another --format."
+                )
+                yield Problem(file.place, parsed[0], message, fatal=False)
             yield Instance(word.polygon, word.ignore, word.text, line=parsed[0])

@@ -77,9 +77,33 @@ def test_where_two_readings_fit_the_user_is_asked():
 
 
 def test_one_curved_word_among_quadrilaterals_is_not_cut_short():
-    name, words, _ = read("gt_a.txt", f"{QUAD},1,000\n" * 30 + f"{QUAD},5,30,2024")
+    content = f"{QUAD},1,000\n" * 30 + f"{QUAD},5,30,2024"
+    with pytest.raises(DataError, match="more than one format"):
+        read("gt_a.txt", content)
+    name, words, _ = read("gt_a.txt", content, "polygon")
     assert (name, [len(word.polygon) for word in words[-2:]]) == ("polygon", [4, 5])
     assert [word.text for word in words[-2:]] == ["1,000", "2024"]
+
+
+def test_a_few_texts_of_numbers_do_not_turn_quadrilaterals_into_polygons():
+    plain = f"{QUAD},EXIT\n" * 10
+    with pytest.raises(DataError, match=r"(?s)--format.*icdar2015.*polygon"):
+        read("gt_a.txt", f"{plain}{QUAD},1,2,3\n{QUAD},12,50")
+    assert read("gt_a.txt", plain + f"{QUAD},5,30,EXIT\n" * 10)[0] == "polygon"
+
+
+@pytest.mark.parametrize("line", [f'{QUAD},1,"###"', f"{QUAD},English,###", f"{QUAD.replace(',', ' ')} ### 0"])
+def test_a_word_that_counts_despite_a_field_of_hashes_is_warned_of(line):
+    _, _, [problem] = read("gt_a.txt", f"{QUAD},###\n{QUAD},A###\n{line}", "icdar2015")
+    assert (problem.line, problem.fatal) == (3, False)
+    assert "counts as a word" in problem.message
+
+
+def test_five_bare_numbers_need_their_format_named():
+    with pytest.raises(DataError, match=r"five bare numbers.*--format"):
+        read("gt_a.txt", "0 10 20 30 40\n1 10 20 30 40")
+    assert len(read("gt_a.txt", "10 20 30 40 7", "icdar2013")[1]) == 1
+    assert read("gt_a.txt", "10 20 30 40 7\n10 20 30 40 A")[0] == "icdar2013"
 
 
 def test_a_quadrilateral_that_lost_a_point_is_not_taken_for_a_triangle():
