@@ -1,13 +1,15 @@
 """Decodes image files, whatever their depth and channels, to 8-bit RGB."""
 
 import io
+import struct
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from psenet.datasets.limits import MAX_PIXELS
 from psenet.errors import DataError
@@ -40,7 +42,8 @@ class Header(NamedTuple):
 def read_header(image: Path | bytes, name: str) -> Header:
     """Decodes no pixel, and refuses an image that has too many."""
     try:
-        with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+        with io.BytesIO(image) if isinstance(image, bytes) else image.open("rb") as stream:
+            opened = _identify(stream)
             if opened.width * opened.height <= MAX_PIXELS:
                 return Header(*opened.size, _orientation(opened))
             found = f"{opened.width}x{opened.height} pixels"
@@ -56,6 +59,8 @@ def read_encoded(path: str | Path) -> bytes:
         return Path(path).read_bytes()  # cv2.imread cannot open non-ASCII paths on Windows
     except OSError as error:
         raise DataError(f"{path}: cannot read the image ({error.strerror}). Check the file.") from error
+    except ValueError as error:
+        raise DataError(f"{str(path)!r}: no file can have this name ({error}). Check the path.") from error
 
 
 def read_image(path: str | Path, *, upright: bool = False) -> NDArray[np.uint8]:
@@ -85,6 +90,18 @@ def decode_image(data: bytes, name: str, *, upright: bool = False) -> NDArray[np
 
 def encode_png(image: NDArray[np.uint8]) -> bytes:
     return cv2.imencode(".png", cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
+def _identify(stream: IO[bytes]) -> Image.Image:
+    """`Image.open` without its warning below MAX_PIXELS, which only a change to the whole process could silence."""
+    Image.init()
+    start = stream.read(16)
+    for reader, accepts in list(Image.OPEN.values()):
+        with suppress(SyntaxError, IndexError, TypeError, struct.error):  # how a reader says that it is another's
+            if accepts and accepts(start):
+                stream.seek(0)
+                return reader(stream, "")
+    raise UnidentifiedImageError
 
 
 def _undecodable(name: str) -> DataError:

@@ -12,7 +12,7 @@ import numpy as np
 
 from psenet.configs.loader import ConfigLike, Overrides
 from psenet.datasets.images import decode_image, read_image
-from psenet.errors import DataError
+from psenet.errors import ConfigError, DataError
 from psenet.launcher.inference.loading import Model, load_model
 from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.inference.scaling import ShortSize, check_short_size
@@ -44,9 +44,11 @@ class Detector:
         config: ConfigLike | None = None,
         overrides: Overrides = (),
     ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ConfigError(f"model is {model!r:.80}. Give the path of a run, an export or a .pdparams file.")
         if short_size is not None:
             check_short_size(short_size, "short_size")
-        loaded = load_model(Path(model).expanduser(), config=config, overrides=overrides, notify=_LOG.warning)
+        loaded = load_model(_path(model), config=config, overrides=overrides, notify=_LOG.warning)
         network = _open_as_guest(loaded, device)
         self._predictor = Predictor(network, short_size or loaded.short_size, loaded.config.test_cfg)
 
@@ -55,9 +57,17 @@ class Detector:
         return self._predictor(_pixels(image))
 
 
+def _path(path: str | os.PathLike[str]) -> Path:
+    """A path that cannot be expanded stays as it is, and is then reported as missing."""
+    given = Path(os.fsdecode(path))
+    with contextlib.suppress(RuntimeError, ValueError):
+        return given.expanduser()
+    return given
+
+
 def _pixels(image: ImageLike) -> np.ndarray:
     if isinstance(image, str | os.PathLike):
-        return read_image(Path(image).expanduser(), upright=True)
+        return read_image(_path(image), upright=True)
     if isinstance(image, bytes | bytearray | memoryview):
         return decode_image(bytes(image), f"the image of {len(image):,} bytes", upright=True)
     found = f"a {type(image).__name__}"

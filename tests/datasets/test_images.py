@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from psenet.datasets.images import decode_image, read_image
+from psenet.datasets.images import decode_image, read_header, read_image
 from psenet.errors import DataError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), dtype=np.uint8)
@@ -65,3 +65,9 @@ def test_undecodable_bytes_are_refused_by_name(data):
 def test_a_missing_file_is_refused_by_name(tmp_path):
     with pytest.raises(DataError, match=r"gone\.jpg: cannot read"):
         read_image(tmp_path / "gone.jpg")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_image_within_the_limit_raises_no_warning(tmp_path):
+    Image.new("1", (10_000, 10_000)).save(tmp_path / "large.png")
+    assert read_header(tmp_path / "large.png", "large.png") == (10_000, 10_000, 1)

@@ -92,3 +92,11 @@ assert main(["evaluate", "onnx", "-o", "data.test.limit=4", "--json"]) == 0
 """
     output = python("-c", script).finish()
     assert next(json.loads(line) for line in output.splitlines() if line.startswith("{"))["hmean"] > 0.7
+
+
+def test_a_detector_refuses_what_is_no_path_with_its_own_errors(model):
+    for path in (None, "a\0b", "~a\0b"):
+        with pytest.raises(psenet.errors.PSENetError):
+            psenet.Detector(path)
+    with pytest.raises(psenet.errors.PSENetError, match="no file can have this name"):
+        psenet.Detector(model)("a\0.png")
