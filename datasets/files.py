@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import unicodedata
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,11 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
     """Sorts img_2 before img_10, whatever the case."""
     parts = re.split(r"([0-9]+)", name.casefold())
     return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+
+
+def folded(name: str) -> str:
+    """Names that are equal in this form are one file on Windows or macOS."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def file_names(folder: Path) -> list[str]:

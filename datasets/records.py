@@ -75,6 +75,10 @@ class Records(ABC):
     def name(self, index: int) -> str:
         """The record's name, without making its entry."""
 
+    def image_file(self, index: int) -> Path | None:
+        """Where the record's image lies, if that is known without making its entry."""
+        return None
+
     @abstractmethod
     def describe(self) -> str:
         """One line for the user: how many images, in what format, from where."""

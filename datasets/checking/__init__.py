@@ -8,6 +8,7 @@ from functools import partial
 from psenet.configs.schema.data import HOLDOUT, DataConfig, Section
 from psenet.datasets.checking.duplicates import Duplicates
 from psenet.datasets.checking.findings import Findings, examine
+from psenet.datasets.checking.overlap import mispairing
 from psenet.datasets.checking.report import SplitReport
 from psenet.datasets.formats import FORMATS
 from psenet.datasets.loading.machine import usable_cores
@@ -41,7 +42,7 @@ def check_fully(data: DataConfig, seed: int, progress: Progress) -> list[SplitRe
     for split, section in sections.items():
         if section.type != HOLDOUT:
             _open(data, split, seed, reports)
-    duplicates = Duplicates()
+    duplicates, train = Duplicates(), reports["train"].records
     for split, report in reversed(reports.items()):  # training images are compared with those before them
         for findings in _examine_all(report, progress):
             report.add(findings)
@@ -52,6 +53,9 @@ def check_fully(data: DataConfig, seed: int, progress: Progress) -> list[SplitRe
         report.problems += report.size_warnings()
         if sections[split].on_error == "skip":
             _allow_skipping(report)
+        own_source = split != "train" and sections[split].type != HOLDOUT
+        if own_source and report.records and train and (problem := mispairing(report.records, train, report.key)):
+            report.problems.append(problem)
     return list(reports.values())
 
 

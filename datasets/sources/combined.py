@@ -5,15 +5,13 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psenet.datasets.records import Entry, Records
 from psenet.errors import DataError
-
-#: Keeps this random stream apart from those of the sample order, which count up from 0.
-_HOLDING_OUT = 100
 
 
 class Selection(Records):
@@ -31,6 +29,9 @@ class Selection(Records):
 
     def name(self, index: int) -> str:
         return self._records.name(int(self._indices[index]))
+
+    def image_file(self, index: int) -> Path | None:
+        return self._records.image_file(int(self._indices[index]))
 
     def describe(self) -> str:
         return f"{self._wording} {self._records.describe()}"
@@ -51,15 +52,25 @@ def first(records: Records, limit: int | None) -> Records:
 
 
 def hold_out(records: Records, share: float, seed: int) -> tuple[Records, Records]:
-    """The records to train on, and those to validate on. Each side gets at least one."""
+    """The records to train on, and those to validate on. Each side gets at least one.
+
+    Those whose names hash lowest are held out, so adding images moves only the few at the boundary.
+    """
     if len(records) < 2:
         raise DataError(f"data.train.holdout is {share}, but there is only one image. Add images, or set it to 0.")
     count = min(max(round(share * len(records)), 1), len(records) - 1)
-    held = np.random.default_rng((seed, _HOLDING_OUT)).permutation(len(records)) < count
+    hashes = np.fromiter((_hash(seed, records.name(index)) for index in range(len(records))), np.uint64)
+    held = np.zeros(len(records), bool)
+    held[np.argsort(hashes, kind="stable")[:count]] = True
+    choice = f"{count} by name and {seed}"
     return (
-        Selection(records, np.flatnonzero(~held), f"{len(records) - count:,} of", f" without {count} by {seed}"),
-        Selection(records, np.flatnonzero(held), f"{count:,} held out of", f" only {count} by {seed}"),
+        Selection(records, np.flatnonzero(~held), f"{len(records) - count:,} of", f" without {choice}"),
+        Selection(records, np.flatnonzero(held), f"{count:,} held out of", f" only {choice}"),
     )
+
+
+def _hash(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode(errors="surrogateescape")).digest()[:8], "little")
 
 
 class Repeated(Selection):
@@ -96,6 +107,10 @@ class Mix(Records):
     def name(self, index: int) -> str:
         records, position = self._find(index)
         return records.name(position)
+
+    def image_file(self, index: int) -> Path | None:
+        records, position = self._find(index)
+        return records.image_file(position)
 
     def describe(self) -> str:
         parts = (f"{part.describe()}{f', with weight {weight:g}' * (weight != 1)}" for part, weight in self._parts)

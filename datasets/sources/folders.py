@@ -7,7 +7,7 @@ choice between equals is left to the user.
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +15,8 @@ from psenet.datasets.files import folder_files, subfolders
 from psenet.datasets.formats import known_formats
 from psenet.datasets.formats.detection import fitting_formats
 from psenet.datasets.images import IMAGE_SUFFIXES
+from psenet.datasets.problems import Problem
+from psenet.datasets.sources.strays import split_off_results
 from psenet.errors import DataError
 
 T = TypeVar("T")
@@ -31,13 +33,34 @@ def find_label_folder(path: Path, key: str, format: str | None = None) -> Path:
     if not found and any(file.name.lower().endswith(tuple(IMAGE_SUFFIXES)) for file in folder_files(path)):
         found = _partners(path, _holds_labels)
     if len(found) > 1:
-        raise DataError(f"{key}: {path} has several label folders. Give one of them:{_listed(found)}")
+        raise DataError(
+            f"{key}: {path} has several label folders. Give one of them, or to train on several, "
+            f"list them in data.train.sources:{_listed(found)}"
+        )
     if not found and format is None:
         raise DataError(
             f"{key}: found no label files for {path}. Give their folder, or name their format with --format "
             f"to see what is wrong with them. {known_formats()}"
         )
     return found[0] if found else path
+
+
+def unread_subfolders(labels: Path) -> list[Problem]:
+    """A warning for each folder of labels under `labels`, since only the files directly in it are read."""
+    message = (
+        f"its labels are left out: only those directly in {labels} are read. Move them, or list both in `sources`."
+    )
+    found = filter(_holds_labels, _descendants(labels, _SEARCH_DEPTH))
+    return [Problem(str(folder), None, message, fatal=False) for folder in found]
+
+
+def names_other_split(written: Sequence[str], folder: Path) -> bool:
+    """Whether the folders of a path in the labels are named for a split that `folder` is not named for."""
+
+    def nearest(names: Sequence[str]) -> set[str]:  # two levels, as in test/images
+        return next(filter(None, (_splits(Path(name)) for name in reversed(names[-2:]))), set())
+
+    return nearest(written) not in (set(), nearest(folder.parts))
 
 
 def find_image_folder(labels: Path, holds_images: Callable[[Path], bool], example: str, key: str) -> Path:
@@ -101,7 +124,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _holds_labels(folder: Path) -> bool:
-    return bool(fitting_formats(_unless_unreadable(folder_files, folder)))
+    return bool(fitting_formats(split_off_results(_unless_unreadable(folder_files, folder))[0]))
 
 
 def _unless_unreadable(listing: Callable[[Path], Iterable[T]], folder: Path) -> list[T]:

@@ -50,7 +50,12 @@ class Labels(NamedTuple):
             words.append(Instance(points[:point_count], bool(ignore), text, word_line or None))
             text_at, points = text_at + text_size, points[point_count:]
         file = _name(data[_COUNTS.size + name_size : start])
-        return Labels(_name(data[_COUNTS.size : _COUNTS.size + name_size]), tuple(words), file, line or None)
+        return Labels(Labels.decode_name(data), tuple(words), file, line or None)
+
+    @staticmethod
+    def decode_name(data: bytes) -> str:
+        """Several times faster than `decode`, for those who go through all names."""
+        return _name(data[_COUNTS.size : _COUNTS.size + _COUNTS.unpack_from(data)[0]])
 
     def essence(self) -> bytes:
         """What training sees. Transcriptions are left out, so mending one does not change a fingerprint."""
@@ -85,8 +90,14 @@ class LabelIndex:
         return self._count
 
     def __getitem__(self, index: int) -> Labels:
+        return Labels.decode(self._encoded(index))
+
+    def name(self, index: int) -> str:
+        return Labels.decode_name(self._encoded(index))
+
+    def _encoded(self, index: int) -> bytes:
         start, end = struct.unpack_from("<2Q", self._buffer, self._bounds_at + 8 * range(self._count)[index])
-        return Labels.decode(self._buffer[start:end])
+        return self._buffer[start:end]
 
 
 def _points(words: Sequence[Instance]) -> bytes:

@@ -49,7 +49,10 @@ class LabelledImages(Records):
         return Entry(name, Path(self._summary["images"], name), instances, self._upright, file, line)
 
     def name(self, index: int) -> str:
-        return self._index[index].name
+        return self._index.name(index)
+
+    def image_file(self, index: int) -> Path:
+        return Path(self._summary["images"], self.name(index))
 
     def describe(self) -> str:
         images, labels = self._summary["images"], self._summary["labels"]

@@ -2,19 +2,20 @@
 
 import os
 import posixpath
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
 from psenet.configs.schema.data import Source
-from psenet.datasets.files import File, folder_files
+from psenet.datasets.files import File, folded, folder_files
 from psenet.datasets.formats.detection import choose_labels
 from psenet.datasets.formats.labels import Format, ImageLabels, Reading, image_stem
 from psenet.datasets.images import IMAGE_SUFFIXES
-from psenet.datasets.sources.folders import find_image_folder, find_label_folder
+from psenet.datasets.problems import Problem
+from psenet.datasets.sources.folders import find_image_folder, find_label_folder, names_other_split, unread_subfolders
+from psenet.datasets.sources.strays import without_results
 from psenet.errors import DataError
 
 #: How many labelled images are looked for when their folder has to be found.
@@ -47,10 +48,10 @@ class ImageFinder:
     def _matches(self, path: str) -> list[str]:
         folder, name = posixpath.split(path)
         stem = image_stem(name)
-        names = self._listing(folder).get(_folded(stem), [])
+        names = self._listing(folder).get(folded(stem), [])
         if len(names) > 1:
             same_name = [other for other in names if other == name]
-            same_but_for_case = [other for other in names if _folded(other) == _folded(name)]
+            same_but_for_case = [other for other in names if folded(other) == folded(name)]
             names = same_name or same_but_for_case or [other for other in names if image_stem(other) == stem] or names
         return sorted(posixpath.join(folder, other) for other in names)
 
@@ -61,7 +62,7 @@ class ImageFinder:
                 for name in os.listdir(self.root / folder):
                     stem, suffix = os.path.splitext(name)
                     if suffix.lower() in IMAGE_SUFFIXES and not name.startswith("."):
-                        listing.setdefault(_folded(stem), []).append(name)
+                        listing.setdefault(folded(stem), []).append(name)
         return self._listings[folder]
 
 
@@ -89,14 +90,15 @@ def locate(source: Source, key: str) -> Location:
     if images and not images.is_dir():
         raise DataError(f"{key}.images: {images.absolute()} is not a folder. Give the folder that holds the images.")
     labels = find_label_folder(path, key, source.format) if path.is_dir() else path
-    return locate_labels(labels, source.format, key, images=images, given=path)
+    location = locate_labels(labels, source.format, key, images=images, given=path)
+    return replace(location, reading=chain(unread_subfolders(labels), location.reading))
 
 
 def locate_labels(
     labels: Path, format_name: str | None, key: str, images: Path | None, given: Path | None = None
 ) -> Location:
     """`given` is the path that the user gave, which may be the image folder."""
-    files = folder_files(labels) if labels.is_dir() else [File.at(labels)]
+    files, warnings = without_results(folder_files(labels) if labels.is_dir() else [File.at(labels)])
     format, files = choose_labels(files, format_name, str(labels), f"--format or {key}.format")
     if files and not format.per_image:
         labels = Path(files[0].place)
@@ -108,7 +110,33 @@ def locate_labels(
         finder = _best_finder(images or home, sample, format) or ImageFinder(images or home)
     else:
         finder = _search(labels, [*([given] if given and given.is_dir() else []), home], sample, format, key)
-    return Location(labels, format, finder, chain(start, reading))
+        warnings += _vet_dropped_folders(finder, sample, format, key)
+    return Location(labels, format, finder, chain(warnings, start, reading))
+
+
+def _vet_dropped_folders(finder: ImageFinder, sample: Sequence[ImageLabels], format: Format, key: str) -> list[Problem]:
+    """Splits reuse file names, so an image that lies elsewhere than its labels say may be another one."""
+    root, dropped = Path(os.path.abspath(finder.root)), dict[str, ImageLabels]()
+    for labels in sample:
+        for found in finder.find(labels, format.per_image)[:1]:
+            folders = labels.image.split("/")[: -len(found.split("/"))]
+            dropped.setdefault("/".join(folders), labels)
+    remedy, warnings = f"with --images or {key}.images", []
+    for prefix, labels in dropped.items():
+        names = [name for name in prefix.split("/") if name not in ("", ".", "..")]
+        if all(folded(name) == folded(own) for name, own in zip(names[::-1], root.parts[::-1], strict=False)):
+            continue
+        if names_other_split(names, root):
+            raise DataError(
+                f"{labels.file}: {labels.image} was not found, and its namesake in {finder.root} may belong to "
+                f"another split than {prefix}/. Give the images' folder {remedy}."
+            )
+        message = (
+            f"{prefix}/ is dropped from the labels' paths, to read the images in {finder.root}. "
+            f"Confirm or change that folder {remedy}."
+        )
+        warnings.append(Problem(labels.file, None, message, fatal=False))
+    return warnings
 
 
 def _search(labels: Path, near: list[Path], sample: Sequence[ImageLabels], format: Format, key: str) -> ImageFinder:
@@ -144,7 +172,3 @@ def _prefixes(path: str) -> Iterator[str]:
 
 def _count(finder: ImageFinder, sample: Sequence[ImageLabels], format: Format) -> int:
     return sum(bool(finder.find(labels, format.per_image)) for labels in sample)
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart

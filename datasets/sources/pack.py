@@ -1,5 +1,6 @@
 """A whole data set in one LMDB file, with the images as they were encoded. docs/data.md gives the layout."""
 
+import hashlib
 import json
 import os
 import struct
@@ -55,7 +56,8 @@ class Pack(Records):
         return f"{len(self):,} images in the pack {self._path}"
 
     def fingerprint(self) -> str:
-        return self._summary["fingerprint"]
+        packed = self._summary["fingerprint"]
+        return packed if self._exif is None else hashlib.sha256(f"{packed} {self._exif}".encode()).hexdigest()
 
     def _key(self, index: int, part: bytes) -> bytes:
         return _key(range(len(self))[index], part)

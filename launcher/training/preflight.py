@@ -6,6 +6,7 @@ from pathlib import Path
 from psenet.configs.schema import Config, ModelConfig, Section
 from psenet.configs.schema.data import HOLDOUT
 from psenet.datasets.checking import batch_shortfall, check_quickly
+from psenet.datasets.checking.overlap import mispairing
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan, Machine, plan_loading
 from psenet.datasets.loading.training import sample_bytes
@@ -42,6 +43,8 @@ def inspect_data(config: Config, notify: Notify) -> DataFacts:
             try:
                 records = open_split(data, split, seed)
                 notify(f"{verb} on {records.describe()}.")
+                if section.type != HOLDOUT and (problem := mispairing(records, train, key)):
+                    raise DataError(str(problem))
                 _check(records, section, key, notify)
             except DataError as error:
                 setting = "data.train.holdout=0" if section.type == HOLDOUT else f"{key}=None"
@@ -49,8 +52,9 @@ def inspect_data(config: Config, notify: Notify) -> DataFacts:
             fingerprints[split] = records.fingerprint()
     if config.train_cfg.tune_thresholds and "val" in fingerprints and is_test_data(data, "val", data.test):
         raise ConfigError(
-            "train_cfg.tune_thresholds is True, but data.val is the same data as data.test, whose score that would "
-            "flatter. Validate on other labels, or add -o train_cfg.tune_thresholds=False."
+            "train_cfg.tune_thresholds is True, but data.val is the same data as data.test, or shares images "
+            "with it, which would flatter the test score. Validate on other images, "
+            "or add -o train_cfg.tune_thresholds=False."
         )
     return DataFacts(order, fingerprints)
 

@@ -127,7 +127,6 @@ def test_the_originals_layout_is_found(tmp_path, monkeypatch, root):
     [
         (Source(type="PSENET_IC15"), r"Challenge4 does not exist.*data\.train\.root"),
         (Source(type="PSENET_IC15", split="val"), r"data\.train\.split: .* no 'val' split"),
-        (Source(type="TextDataset"), r"data\.train\.path is not set"),
         (Source(type="TextDataset", path="gone"), r"data\.train\.path: .*gone does not exist"),
         (Source(type="TextDataset", path="."), r"(?s)found no label files.*gt_<image>\.txt"),
     ],
