@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psenet.datasets.files import File, open_files
-from psenet.datasets.formats.detection import choose_labels
-from psenet.datasets.formats.labels import ImageLabels, LabelError, image_stem, to_polygon
+from psenet.datasets.formats.labels import LabelError, to_polygon
 from psenet.datasets.formats.lines.fields import leading_numbers, split_fields
 from psenet.datasets.formats.text import parse_lines
-from psenet.datasets.problems import Problem, without_problems
+from psenet.datasets.problems import without_problems
 from psenet.datasets.scoring.counts import Counts
 from psenet.datasets.scoring.protocols import score_image
-from psenet.datasets.sources.folders import find_label_folder
+from psenet.datasets.scoring.truth import read_ground_truth
 from psenet.errors import DataError
 
 _NAMES_TO_SHOW = 3
@@ -23,7 +22,7 @@ _NAMES_TO_SHOW = 3
 
 @dataclass(frozen=True)
 class ResultScores:
-    #: By the image's name without its suffix, in the ground truth's order.
+    #: By the name of the image's result file, in the ground truth's order.
     per_image: dict[str, Counts]
     #: What the user should know before quoting the figures.
     notices: list[str]
@@ -38,17 +37,16 @@ def score_results(
     ground_truth: Path,
     protocol: str = "iou",
     format: str | None = None,
-    images: str | Path | None = None,
 ) -> ResultScores:
-    """Each path is a folder, a zip or a file. `images` is accepted as wherever labels are read; none is opened."""
-    truth, warnings = _read_ground_truth(ground_truth, format)
+    """Each path is a folder, a zip or a file. The ground truth may also be a pack."""
+    truth, warnings = read_ground_truth(ground_truth, format)
     with open_files(results) as files:
         by_image = _assign_to_images(files, truth.keys(), ground_truth)
         if not by_image:
             raise DataError(f"{results} holds no results. Give a folder or a zip of res_<image>.txt files.")
         per_image = {
-            name: score_image(_read_result(by_image[name]) if name in by_image else [], labels.instances, protocol)
-            for name, labels in truth.items()
+            name: score_image(_read_result(by_image[name]) if name in by_image else [], words, protocol)
+            for name, words in truth.items()
         }
     missing = [name for name in truth if name not in by_image]
     return ResultScores(per_image, warnings + ([_missing_notice(missing, len(truth))] if missing else []))
@@ -64,24 +62,6 @@ def format_result(polygons: Sequence[NDArray]) -> str:
         clockwise = points if x @ np.roll(y, -1) >= y @ np.roll(x, -1) else points[::-1]
         lines.append(",".join(map(str, clockwise.flat)) + "\n")
     return "".join(lines)
-
-
-def _read_ground_truth(path: Path, format_name: str | None) -> tuple[dict[str, ImageLabels], list[str]]:
-    """The labels under each image's stem, and the warnings about them."""
-    if path.is_dir():
-        path = find_label_folder(path, "ground truth", format_name)
-    with open_files(path) as files:
-        format, chosen = choose_labels(files, format_name, str(path), "--format")
-        entries = list(format.read_all(chosen))
-    truth: dict[str, ImageLabels] = {}
-    entry: ImageLabels
-    for entry in without_problems(entries):
-        stem = image_stem(entry.image)
-        if (first := truth.setdefault(stem, entry)) is not entry:
-            raise DataError(f"{entry.file}: {first.file} labels {stem} too. Keep one of them.")
-    if not truth:
-        raise DataError(f"{path} holds no labels. Give {format.looks_like}.")
-    return truth, [str(problem) for problem in entries if isinstance(problem, Problem)]
 
 
 def _assign_to_images(files: Sequence[File], names: Collection[str], ground_truth: Path) -> dict[str, File]:

@@ -42,10 +42,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")  # a file name may not fit the locale
     arguments = build_parser().parse_args(argv)
     try:
-        return int(arguments.run(arguments) or 0)
+        code = int(arguments.run(arguments) or 0)
+        sys.stdout.flush()  # here, where a closed pipe is handled
+        return code
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again on its way out
+        return 141
     except PSENetError as error:
         print(error, file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
-        print("Quit at once. Any earlier checkpoint is kept.", file=sys.stderr)
+        kept = " Any earlier checkpoint is kept." if arguments.run is train.run else ""
+        print(f"Quit at once.{kept}", file=sys.stderr)
         return 130

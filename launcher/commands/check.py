@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from psenet.errors import ConfigError, InputError
@@ -10,39 +9,17 @@ from psenet.launcher.commands import options
 from psenet.launcher.commands.output import notify, with_progress
 
 if TYPE_CHECKING:
-    from psenet.configs.schema import Config
     from psenet.datasets.checking.report import SplitReport
-
-#: Gives the sizes for labels that come without a config.
-_DEFAULT_RECIPE = "psenet_r50_ic15_736"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_source(parser)
+    options.add_source(parser)
     add("--data", metavar="PATH", help="with a CONFIG: check these labels at its sizes")
     add("--val", metavar="PATH", help="check these labels too, and look for their images among the training images")
-    add("--draw", metavar="DIR", type=Path, help="save augmented samples with their polygons and kernels")
+    add("--draw", metavar="DIR", type=options.path, help="save augmented samples with their polygons and kernels")
     add("--samples", metavar="N", type=int, default=16, help="how many to draw; default: 16")
     options.add_json(parser)
-
-
-def add_source(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="PATH|CONFIG", help="a folder, a label file, a pack, a config or a recipe")
-    options.add_label_options(parser)
-    options.add_overrides(parser)
-
-
-def load_source(arguments: argparse.Namespace, data: str | None = None, val: str | None = None) -> "Config":
-    """The config that the arguments of `add_source` stand for."""
-    from psenet.configs.loader import DataOptions, load_with_data
-
-    config, overrides = arguments.source, arguments.overrides
-    if not _is_config(config):
-        if data:
-            raise ConfigError(f"--data {data}: {config} is data too. Give one of them, or a config with --data.")
-        config, data, overrides = _DEFAULT_RECIPE, config, ["data.batch_size=1", *overrides]
-    return load_with_data(config, overrides, DataOptions(data, val, format=arguments.format, images=arguments.images))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -53,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.samples < 1:
         raise ConfigError(f"--samples is {arguments.samples}. Set it to 1 or more.")
-    config = load_source(arguments, arguments.data, arguments.val)
+    config = options.load_source(arguments, arguments.data, arguments.val)
     data, seed = config.data, config.train_cfg.seed
     reports = check_fully(data, seed, with_progress)
     if train := reports[0].records:
@@ -64,13 +41,6 @@ def run(arguments: argparse.Namespace) -> int:
             notify(f"Drew {drawn:,} samples in {arguments.draw}: words are green, and ignored text is red.")
     (_print_json if arguments.json else _print_text)(reports)
     return InputError.exit_code if any(problem.fatal for report in reports for problem in report.problems) else 0
-
-
-def _is_config(source: str) -> bool:
-    from psenet.configs.loader.files import recipe_names
-
-    path = Path(source)
-    return path.suffix.lower() in (".py", ".yaml", ".yml") or (source in recipe_names() and not path.exists())
 
 
 def _print_json(reports: "list[SplitReport]") -> None:
@@ -93,11 +63,8 @@ def _print_text(reports: "list[SplitReport]") -> None:
             continue
         summary = report.summary()
         print(f"{report.key}: {report.records.describe()}")
-        print(
-            "  {instances:,} words, {ignored:,} of them ignored; {images_without_text:,} images have no other".format(
-                **summary
-            )
-        )
+        counts = "  {instances:,} words, {ignored:,} of them ignored; images with none usable: {images_without_text:,}"
+        print(counts.format(**summary))
         if summary["text_height"]:
             own, scaled = (" / ".join(map(str, summary[key])) for key in ("text_height", "scaled_text_height"))
             print(f"  text height (5% / median / 95%): {own} pixels, or {scaled} at short_size={report.short_size}")

@@ -48,14 +48,16 @@ def run(arguments: argparse.Namespace) -> None:
 
     model = _load(arguments)
     split, config = _choose_split(arguments, model.config.data), model.config.test_cfg
+    _vet_holdout(arguments, model, split)
     store_in = _folder_to_store_in(arguments, model, split) if arguments.store else None
     present = Thresholds.of(config)
     sweep = grid_around(present) if arguments.sweep else []
     evaluation = Evaluation(model, split, model.place(arguments.device, arguments.nprocs), sweep)
     records = evaluation.open_records(notify)
     notify(f"Evaluating {model.source} on {records.describe()}, by {config.protocol}, with {present}.")
-    # A sweep must not replace the test split's results with those of another.
-    tally = _tally(evaluation, records, None if sweep else config.result_path)
+    # The config's path is the test submission, which neither a sweep nor validation may replace.
+    writes = not sweep and (split == "test" or _overrides_result_path(arguments.overrides))
+    tally = _tally(evaluation, records, config.result_path if writes else None)
 
     report: dict[str, Any] = tally.counts.summary()
     lines = [describe_scores(report)]
@@ -100,6 +102,24 @@ def _choose_split(arguments: argparse.Namespace, data: "DataConfig") -> "Split":
     raise ConfigError(f"{arguments.model}: its config has no {missing}. Give labels with --data.")
 
 
+def _overrides_result_path(overrides: "Sequence[str]") -> bool:
+    pairs = (override.partition("=")[::2] for override in overrides)
+    return any(key.strip().startswith("test_cfg") and "result_path" in key + value for key, value in pairs)
+
+
+def _vet_holdout(arguments: argparse.Namespace, model: "Model", split: "Split") -> None:
+    from psenet.launcher.evaluation.splits import holdout_has_moved
+
+    if holdout_has_moved(model, split):
+        fault = (
+            f"the training data or its holdout has changed since {arguments.model} was trained, so data.val may "
+            "have images that it was trained on. Put the data back, or give other labels with --data."
+        )
+        if arguments.store:
+            raise ConfigError(f"--store: {fault}")
+        notify(f"Warning: {fault}")
+
+
 def _folder_to_store_in(arguments: argparse.Namespace, model: "Model", split: "Split") -> Path:
     from psenet.launcher.evaluation.splits import is_test_data
     from psenet.launcher.inference.loading import load_model
@@ -114,8 +134,9 @@ def _folder_to_store_in(arguments: argparse.Namespace, model: "Model", split: "S
         on_test = False
     if on_test:
         raise ConfigError(
-            f"--store: {arguments.data or f'data.{split}'} is the config's test split, and thresholds chosen there "
-            "would flatter its score. Tune on other labels with --data, or leave out --store."
+            f"--store: {arguments.data or f'data.{split}'} is the config's test split, or shares images "
+            "with it, and thresholds chosen there would flatter its score. Tune on other images with --data, "
+            "or leave out --store."
         )
     return model.run_folder
 
@@ -127,9 +148,9 @@ def _tally(evaluation: "Evaluation", records: "Records", result_path: str | None
         write = stack.enter_context(writing_results(Path(result_path).expanduser(), records)) if result_path else None
         bar = stack.enter_context(contextlib.closing(with_progress(range(len(records)), "Evaluating")))
 
-        def on_result(image: str, polygons: "Sequence[NDArray]") -> None:
+        def on_result(index: int, polygons: "Sequence[NDArray]") -> None:
             if write:
-                write(image, polygons)
+                write(index, polygons)
             next(bar)
 
         tally = evaluation.run(on_result, notify)

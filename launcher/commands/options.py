@@ -1,17 +1,34 @@
 """Options that several commands share."""
 
 import argparse
+import os
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from psenet.errors import ConfigError
+
+if TYPE_CHECKING:
+    from psenet.configs.schema import Config
+
+#: Gives the sizes for labels that come without a config.
+_DEFAULT_RECIPE = "psenet_r50_ic15_736"
+
+
+def path(text: str) -> Path:
+    """Shells leave a ~ as it is in quotes and after an equals sign, and on Windows always."""
+    return Path(os.path.expanduser(text))
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", type=Path, help="a run or export folder, or a .pdparams file")
+    parser.add_argument("model", metavar="MODEL", type=path, help="a run or export folder, or a .pdparams file")
     parser.add_argument("--config", metavar="CONFIG", help="the model's config; default: the one saved with it")
 
 
-def add_label_options(parser: argparse.ArgumentParser) -> None:
+def add_label_options(
+    parser: argparse.ArgumentParser, images_help: str = "the images' folder, where detection is not enough"
+) -> None:
     parser.add_argument("--format", metavar="NAME", help="the labels' format, where detection is not enough")
-    parser.add_argument("--images", metavar="DIR", help="the images' folder, where detection is not enough")
+    parser.add_argument("--images", metavar="DIR", help=images_help)
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -40,3 +57,28 @@ def add_protocol(parser: argparse.ArgumentParser, default: str | None = "iou") -
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, and nothing else, to standard output")
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="PATH|CONFIG", help="a folder, a label file, a pack, a config or a recipe")
+    add_label_options(parser)
+    add_overrides(parser)
+
+
+def load_source(arguments: argparse.Namespace, data: str | None = None, val: str | None = None) -> "Config":
+    """The config that the arguments of `add_source` stand for."""
+    from psenet.configs.loader import DataOptions, load_with_data
+
+    config, overrides = arguments.source, arguments.overrides
+    if not _is_config(config):
+        if data:
+            raise ConfigError(f"--data {data}: {config} is data too. Give one of them, or a config with --data.")
+        config, data, overrides = _DEFAULT_RECIPE, config, ["data.batch_size=1", *overrides]
+    return load_with_data(config, overrides, DataOptions(data, val, format=arguments.format, images=arguments.images))
+
+
+def _is_config(source: str) -> bool:
+    from psenet.configs.loader.files import recipe_names
+
+    path = Path(source)
+    return path.suffix.lower() in (".py", ".yaml", ".yml") or (source in recipe_names() and not path.exists())

@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 
 from psenet.errors import ConfigError
-from psenet.launcher.commands.check import add_source, load_source
+from psenet.launcher.commands import options
 from psenet.launcher.commands.output import notify, with_progress
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_source(parser)
+    options.add_source(parser)
     add = parser.add_argument
     add("out", metavar="OUT.lmdb", type=Path, help="the file to write")
     add("--split", choices=("train", "val", "test"), default="train", help="with a CONFIG: which; default: train")
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"{out}: a pack is one file, known by its suffix. Give a name that ends in .lmdb.")
     if out.exists() and not arguments.overwrite:
         raise ConfigError(f"{out} already exists. Replace it with --overwrite, or choose another name.")
-    section = getattr(load_source(arguments).data, arguments.split)
+    section = getattr(options.load_source(arguments).data, arguments.split)
     if section is None or section.type == HOLDOUT:
         raise ConfigError(f"--split {arguments.split}: {key} has no source of its own. Pack the training split.")
     records = open_source(section, key)

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     predictor = model.predictor(model.place(arguments.device), arguments.short_size)
 
     results = predict_files(predictor, paths, upright=arguments.exif == "apply")
-    words = unread = shrunk = 0
+    words = unread = shrunk = turned = 0
     for _, result in zip(with_progress(paths, "Predicting"), results, strict=True):
         if isinstance(result, str):
             notify(result)
@@ -68,12 +68,18 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json or not out:
             print(json.dumps(result.to_json()) if arguments.json else _as_text(result), flush=True)
         words += len(result.detections)
+        turned += result.turned
         shrunk += min(result.image.shape[:2]) > _GREAT_SHRINKING * model.short_size
     for output in outputs:
         output.finish()
 
     if done := len(paths) - unread:
         notify(f"Found {_some(words, 'word')} in {_some(done, 'image')}." + (f" Wrote {out}." if out else ""))
+    if turned:
+        notify(
+            f"Turned {_some(turned, 'image')} by EXIF, as a viewer does. For polygons in the stored pixels, "
+            "which the academic sets label, use --exif ignore."
+        )
     if shrunk and not arguments.short_size:
         notify(
             f"{_some(shrunk, 'image')} shrank more than {_GREAT_SHRINKING} times, to a short side of "

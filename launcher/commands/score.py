@@ -2,26 +2,27 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from psenet.launcher.commands import options
 from psenet.launcher.commands.output import describe_scores, notify
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", metavar="RESULTS", type=Path, help="a folder or zip of res_<image>.txt files")
-    parser.add_argument("ground_truth", metavar="GROUND_TRUTH", type=Path, help="a folder or zip of labels")
+    parser.add_argument(
+        "results", metavar="RESULTS", type=options.path, help="a folder or zip of res_<image>.txt files"
+    )
+    parser.add_argument(
+        "ground_truth", metavar="GROUND_TRUTH", type=options.path, help="labels, as a folder, a zip, a file or a pack"
+    )
     options.add_protocol(parser)
-    options.add_label_options(parser)
+    options.add_label_options(parser, images_help="has no effect, since scoring opens no image")
     options.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from psenet.datasets.scoring import score_results
 
-    scores = score_results(
-        arguments.results, arguments.ground_truth, arguments.protocol, arguments.format, arguments.images
-    )
+    scores = score_results(arguments.results, arguments.ground_truth, arguments.protocol, arguments.format)
     for notice in scores.notices:
         notify(notice)
     summary = scores.total.summary()

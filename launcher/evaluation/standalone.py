@@ -23,7 +23,7 @@ from psenet.launcher.processes.supervisor import Supervisor
 
 
 class _Result(NamedTuple):
-    image: str
+    record: int
     polygons: Sequence[NDArray]
 
 
@@ -81,6 +81,6 @@ class Evaluation:
             rank=link.rank,
             ranks=self.placement.ranks,
             sweep=self.sweep,
-            observe=lambda index, record, polygons, _: link.send(_Result(records.name(index), polygons)),
+            observe=lambda index, record, polygons, _: link.send(_Result(index, polygons)),
             go_on=go_on,
         )

@@ -3,14 +3,12 @@
 import glob
 import os
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import count, takewhile
 from pathlib import Path
 
 from psenet.datasets.files import file_names, natural_key, subfolders
 from psenet.datasets.images import IMAGE_SUFFIXES
+from psenet.datasets.naming import distinct_names
 from psenet.errors import DataError
 
 #: How the names of our own overlays end. They are taken as input only when named one by one.
@@ -41,21 +39,8 @@ def find_images(arguments: Sequence[str], out: Path | None = None) -> list[Path]
 
 def output_names(images: Sequence[Path]) -> dict[Path, str]:
     """An image's stem, or where several share one, as much of their paths as tells them apart."""
-    namesakes = defaultdict(list)
-    for path in images:
-        namesakes[_folded(path.stem)].append(path)
-    names = {paths[0]: paths[0].stem for paths in namesakes.values() if len(paths) == 1}
-    taken = set(namesakes)
-    for paths in (paths for paths in namesakes.values() if len(paths) > 1):
-        folders = [Path(os.path.abspath(path)).parent.parts[1:] for path in paths]
-        shared = sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False)))
-        for path, folder in zip(paths, folders, strict=True):
-            suffix = [path.suffix[1:]] if folders.count(folder) > 1 else []
-            wanted = "_".join([*folder[shared:], path.stem, *suffix])
-            choices = (wanted if number == 1 else f"{wanted}_{number}" for number in count(1))
-            names[path] = next(name for name in choices if _folded(name) not in taken)
-            taken.add(_folded(names[path]))
-    return names
+    paths = ["/".join(Path(os.path.abspath(path)).parts[1:]) for path in images]
+    return dict(zip(images, distinct_names(paths, lambda path: Path(path).stem), strict=True))
 
 
 def _walk(folder: Path, out: Path | None) -> Iterator[Path]:
@@ -67,8 +52,3 @@ def _walk(folder: Path, out: Path | None) -> Iterator[Path]:
 
 def _is_image(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES and not name.endswith(OVERLAY_SUFFIX)
-
-
-def _folded(name: str) -> str:
-    """Names that are equal in this form are one file on Windows or macOS."""
-    return unicodedata.normalize("NFC", name).casefold()

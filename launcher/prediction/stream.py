@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from psenet.datasets.images import read_image
+from psenet.datasets.images import decode_image, read_encoded, read_header
 from psenet.errors import DataError
 from psenet.launcher.inference.predictor import Predictor
 from psenet.models.postprocess import Detection
@@ -19,6 +19,8 @@ class Prediction:
     path: Path
     #: Uint8 (height, width, 3) RGB: the picture that the polygons lie in.
     image: np.ndarray
+    #: Whether its EXIF orientation made it differ from the stored pixels.
+    turned: bool
     detections: list[Detection]
 
     def to_json(self) -> dict[str, Any]:
@@ -31,16 +33,17 @@ class Prediction:
 
 def predict_files(predictor: Predictor, paths: Sequence[Path], upright: bool) -> Iterator[Prediction | str]:
     """For each path in order: its prediction, or the reason why it could not be read."""
-    waiting: deque[tuple[Path, np.ndarray] | str] = deque()
+    waiting: deque[tuple[Path, np.ndarray, bool] | str] = deque()
 
     def readable() -> Iterator[np.ndarray]:
         for path in paths:
             try:
-                image = read_image(path, upright=upright)
+                data = read_encoded(path)
+                image = decode_image(data, str(path), upright=upright)
             except DataError as error:
                 waiting.append(str(error))
             else:
-                waiting.append((path, image))
+                waiting.append((path, image, upright and read_header(data, str(path)).orientation != 1))
                 yield image
 
     for detections in predictor.many(readable()):

@@ -178,3 +178,23 @@ def test_finetune_holds_out_and_tunes_with_seven_images(tmp_path, trained, label
     assert len(rows(tmp_path)) == 2
     assert rows(tmp_path, "tune")[0]["images"] == 1
     assert stored(tmp_path)
+
+
+def test_validation_replaces_the_submission_only_when_asked_to(tmp_path, monkeypatch, labels, capsys):
+    monkeypatch.chdir(tmp_path)
+    train_here(tmp_path / "run", "data.train.holdout=0.1", "test_cfg.result_path=submit.zip", stop_after=1)
+    assert main(["evaluate", "run", "--split", "val"]) == 0
+    assert not Path("submit.zip").exists()
+    assert main(["evaluate", "run", "--split", "val", "-o", "test_cfg.result_path=val.zip"]) == 0
+    assert main(["evaluate", "run", "--data", str(labels)]) == 0
+    said = capsys.readouterr().err
+    assert all(Path(name).exists() and f"detections to {name}" in said for name in ("val.zip", "submit.zip"))
+
+
+def test_a_holdout_of_changed_data_is_warned_of_and_not_tuned_on(tmp_path, capsys):
+    train_here(tmp_path, "data.train.holdout=0.1", stop_after=1)
+    for more, changed in (([], False), (["-o", "data.train.length=25"], True)):
+        assert main(["evaluate", str(tmp_path), *more]) == 0
+        assert ("has changed since" in capsys.readouterr().err) == changed
+    assert main(["evaluate", str(tmp_path), "--sweep", "--store", *more]) == 2
+    assert not (tmp_path / "thresholds.json").exists()

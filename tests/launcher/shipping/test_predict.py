@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,7 @@ import psenet
 from psenet.datasets.images import read_image
 from psenet.datasets.sources import open_split
 from psenet.launcher.prediction.inputs import find_images, output_names
-from tests.runs import TINY, snapshot
+from tests.runs import TINY, linux_only, snapshot
 
 
 def polygons(line):
@@ -116,3 +119,45 @@ def test_a_large_page_gets_a_hint_and_native_size_finds_its_small_print(command,
     assert "--short-size native" in command("predict", model, "page.bmp").err
     assert len(predict_json(model, "page.bmp", "--short-size", "native")[0]["detections"]) == word_count > 0
     assert "--short-size is 'big'" in command("predict", model, "page.bmp", "--short-size", "big", code=2).err
+
+
+def test_turning_by_exif_is_said(command, model, photos):
+    save_sideways(photos / "图0.png", "turned.png")
+    said = command("predict", model, "turned.png", photos / "图0.png").err
+    assert "Turned 1 image" in said
+    assert "--exif ignore" in said
+    assert "Turned" not in command("predict", model, "turned.png", "--exif", "ignore").err
+
+
+def test_namesakes_score_alike_from_predict_evaluate_and_a_pack(command, model, photos, records):
+    lines = []
+    for index, folder in enumerate("ab"):
+        Path("set", folder).mkdir(parents=True)
+        shutil.copy(photos / f"图{index}.png", f"set/{folder}/1.png")
+        words = [{"transcription": "w", "points": word.polygon.tolist()} for word in records[index].instances]
+        lines.append(f"{folder}/1.png\t{json.dumps(words)}\n")
+    Path("set/Label.txt").write_text("".join(lines))
+    command("predict", model, "set", "--out", "out")
+    command("pack", "set", "set.lmdb")
+    expected = command("evaluate", model, "--data", "set", "--json", "-o", "test_cfg.result_path=out.zip").out
+    assert json.loads(expected)["hmean"] > 0.5
+    for results, truth in (("out", "set"), ("out.zip", "set"), ("out", "set.lmdb")):
+        assert command("score", results, truth, "--json").out == expected
+
+
+def test_a_tilde_is_the_home_folder(command, model, photos, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    command("predict", f"~/{model.name}", photos, "--out", "out")
+    assert "3 images" in command("score", "~/out", f"~/{photos.name}").out
+
+
+@linux_only
+def test_a_closed_pipe_ends_the_command_quietly(model, photos):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        arguments = [sys.executable, "-m", "psenet", "predict", model, photos, "--json"]
+        done = subprocess.run(arguments, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 141
+    assert "BrokenPipe" not in done.stderr
