@@ -1,6 +1,6 @@
 """Sends seeded faults into a two-rank run, and checks that it ends as if it had met none. Linux only.
 
-    python -m benchmarks.faults [--faults 100] [--seed 0]
+    python -m benchmarks.faults [--faults 100] [--seed 0] [--only "SIGKILL rank" ...]
 
 Each fault comes at a random moment after the run has taken a step, so some land in saves and evaluations.
 Where the parent exits or is killed, this script does what a scheduler would, and gives the command again.
@@ -89,12 +89,12 @@ def next_step(run: Run, fault: str, sent: float) -> float:
     return found[0]
 
 
-def torment(run: Run, count: int, rng: random.Random) -> dict[str, list[float]]:
+def torment(run: Run, count: int, kinds: list[str], rng: random.Random) -> dict[str, list[float]]:
     """Returns the seconds from each fault to the next step, by kind of fault."""
     delays = collections.defaultdict(list)
     wait_until(lambda: len(run.steps()) > STEPS_PER_EPOCH, 180, "the run did not start")
     for number in range(1, count + 1):
-        fault = rng.choice(FAULTS)
+        fault = rng.choice(kinds)
         time.sleep(rng.uniform(0, 0.6))
         run.alive()  # notes the ids after which files in shared memory are named
         sent = time.time()
@@ -111,6 +111,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT")
     options = parser.parse_args()
     work = Path(tempfile.mkdtemp(prefix="psenet-faults-"))
     print(f"Runs and their logs are in {work}")
@@ -118,7 +119,7 @@ def main() -> int:
 
     run = Run(work / "broken", *arguments(epochs))
     try:
-        delays = torment(run, options.faults, random.Random(options.seed))
+        delays = torment(run, options.faults, options.only, random.Random(options.seed))
         run.alive()
         assert run.parent.wait() == 0
         time.sleep(1)

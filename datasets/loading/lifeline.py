@@ -22,6 +22,8 @@ from psenet.datasets.loading import shared_memory
 STOP_SIGNALS = frozenset(
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, name)
 )
+if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    STOP_SIGNALS |= {signal.SIGHUP}
 _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 5
 

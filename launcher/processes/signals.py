@@ -2,11 +2,15 @@
 
 import signal
 import threading
+import time
 from types import TracebackType
 from typing import Any
 
 from psenet.datasets.loading.lifeline import STOP_SIGNALS
 from psenet.errors import Interrupted
+
+#: A wrapper such as `timeout` passes on the Ctrl-C that we have just had from the terminal.
+_ECHO_SECONDS = 0.1
 
 
 class _EarlyStop(BaseException):
@@ -23,6 +27,7 @@ class StopSignals:
         #: The name of the first signal.
         self.received: str | None = None
         self._deferred = False
+        self._received_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def defer(self) -> None:
@@ -41,8 +46,8 @@ class StopSignals:
 
     def _handle(self, number: int, _: object) -> None:
         if self.received is None:
-            self.received = signal.Signals(number).name
+            self.received, self._received_at = signal.Signals(number).name, time.monotonic()
             if not self._deferred:
                 raise _EarlyStop
-        elif number == signal.SIGINT:
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
             raise KeyboardInterrupt

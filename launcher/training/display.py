@@ -32,10 +32,12 @@ class Display:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._steps.close()
+        with _ignoring_lost_output():
+            self._steps.close()
 
     def say(self, text: str) -> None:
-        self._steps.print(text)
+        with _ignoring_lost_output():
+            self._steps.print(text)
         self.record(text)
 
     def record(self, text: str) -> None:
@@ -46,7 +48,8 @@ class Display:
     def show(self, event: Any) -> None:
         match event:
             case StepDone():
-                self._steps.step(event)
+                with _ignoring_lost_output():
+                    self._steps.step(event)
             case Evaluating():
                 self._steps.evaluating(event)
             case Evaluated(row):
@@ -59,6 +62,11 @@ class Display:
             case StopRequested(signal):
                 again = " Press Ctrl-C again to quit without saving." if signal == "SIGINT" else ""
                 self.say(f"Got {signal}: saving after this step.{again}")
+
+
+def _ignoring_lost_output() -> contextlib.suppress:
+    """A closed terminal or pipe, or a full disk, is no reason to lose the run."""
+    return contextlib.suppress(OSError)
 
 
 def _describe_evaluation(row: dict[str, Any]) -> str:
@@ -80,8 +88,7 @@ class _LogLines:
         self._sums: dict[str, float] = {}
 
     def print(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # a closed pipe or a full disk is no reason to lose the run
-            print(text, file=self._stream, flush=True)
+        print(text, file=self._stream, flush=True)
 
     def step(self, event: StepDone) -> None:
         row, length = event.row, event.position.steps_per_epoch
@@ -138,11 +145,12 @@ class _Bar:
         self._recent.append(event.row)
         keys = ("loss", "seconds", "data_seconds", "compute_seconds", "wait_seconds")
         mean = {key: sum(row[key] for row in self._recent) / len(self._recent) for key in keys}
-        self._progress.footer = (
-            "A step takes {seconds:.2f} s: data {data_seconds:.2f}, compute {compute_seconds:.2f}, "
-            "waiting for peers {wait_seconds:.2f}"
-        ).format(**mean)
         row, left = event.row, event.position.steps_left(self._epochs)
+        self._progress.footer = (
+            f"Step {row['step']} of {row['step'] + left}, {mean['seconds']:.2f} s each: "
+            f"data {mean['data_seconds']:.2f}, compute {mean['compute_seconds']:.2f}, "
+            f"waiting for peers {mean['wait_seconds']:.2f}"
+        )
         speed = row["images_per_second"] * row["seconds"] / mean["seconds"]
         self._progress.update(
             self._training,

@@ -48,6 +48,8 @@ def find_origin(request: Request, notify: Notify) -> Found | None:
                 f"{folder.path} has no checkpoint to continue, and a fresh start would delete {', '.join(kept)}. "
                 "Choose another folder with --checkpoint, or use --overwrite in place of --resume."
             )
+        if found is None and folder.holds_run():
+            notify(f"{folder.path} has no checkpoint, since its run ended before the first save. Starting over.")
         return found
     origin = RunFolder(request.resume).newest(notify) if isinstance(request.resume, Path) else None
     if request.overwrite or not folder.holds_run():

@@ -156,5 +156,5 @@ def test_a_terminal_gets_a_progress_bar(python):
     script = f"import pty; pty.spawn({command!r})"
     output = python("-c", script, env={"TERM": "xterm", "COLUMNS": "100"}).finish()
     assert re.search(r"Epoch 3/3.*loss \d\.\d{3}  lr \S+  [\d.]+ img/s  0:00:00 left", output)
-    assert re.search(r"A step takes [\d.]+ s: data [\d.]+, compute [\d.]+, waiting for peers 0.00", output)
+    assert re.search(r"Step 12 of 12, [\d.]+ s each: data [\d.]+, compute [\d.]+, waiting for peers 0.00", output)
     assert not re.search(LOG_LINE, output)

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -86,6 +87,25 @@ def test_a_signal_saves_and_exits_with_75_and_the_folder_is_locked_until_then(tm
     assert manifest(tmp_path / "run")["step"] == len(rows(tmp_path / "run"))
 
 
+CLOSES_TERMINAL = """
+import os, pty, sys
+from tests.runs import TINY, rows
+
+pid, terminal = pty.fork()
+if not pid:
+    os.execv(sys.executable, [sys.executable, "-m", "psenet", "train", TINY, "--checkpoint", "run", *sys.argv[1:]])
+while len(rows("run")) < 3:
+    os.read(terminal, 65536)
+os.close(terminal)
+os.wait()
+"""
+
+
+def test_closing_the_terminal_saves(tmp_path, python):
+    python("-c", CLOSES_TERMINAL, *LONG, "data.train.length=100000", env={"TERM": "xterm"}).finish()
+    assert manifest(tmp_path / "run")["step"] == len(rows(tmp_path / "run"))
+
+
 def test_a_signal_while_the_ranks_start_loses_nothing(tmp_path, dist_train):
     command = dist_train(*TWO, *LONG)
     wait_for(command.ranks)
@@ -111,9 +131,9 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path, dist_train):
     wait_for_step(command, tmp_path / "run", 1)
     wait_for((tmp_path / "hung").exists)
     pids = [process.pid for process in command.alive()]
-    while command.process.poll() is None and "Ctrl-C again" not in command.output:
-        os.killpg(command.process.pid, signal.SIGINT)
-        wait_for(lambda: "Ctrl-C again" in command.output)
+    os.killpg(command.process.pid, signal.SIGINT)
+    wait_for(lambda: "Ctrl-C again" in command.output)
+    time.sleep(0.2)
     os.killpg(command.process.pid, signal.SIGINT)
     assert "Traceback" not in command.finish(130, 10)
     assert_all_end(command, pids)
