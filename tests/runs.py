@@ -63,7 +63,7 @@ class Command:
 
     def __init__(self, *arguments, cwd, env=None, prefix=()):
         self._tag = uuid.uuid4().hex
-        self._log = Path(cwd, f"output-{self._tag}.txt")
+        self._log = Path(cwd, f"output-{self._tag}.log")
         variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
         variables |= {"PYTHONPATH": str(ROOT), "TEST_TAG": self._tag, "OMP_NUM_THREADS": "1", **(env or {})}
         with self._log.open("wb") as log:

@@ -47,6 +47,17 @@ def test_train_from_an_lmdb_stop_resume_and_evaluate_under_chinese_paths(tmp_pat
     assert scores == {key: rows(run, "eval")[-1][key] for key in scores}
 
 
+def test_labels_under_chinese_paths_are_checked_and_packed(tmp_path, capsys):
+    folder, pack = tmp_path / "标 注", tmp_path / "包 一.lmdb"
+    folder.mkdir()
+    (folder / "图 1.png").write_bytes(user_classes.decode(user_classes.encode(0))["image"])
+    (folder / "gt_图 1.txt").write_text("10,10,90,10,90,40,10,40,出口", encoding="gbk")
+    assert main(["pack", str(folder), str(pack)]) == 0
+    capsys.readouterr()
+    assert main(["check", str(pack), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["instances"] == 1
+
+
 def test_one_rank_that_hangs_is_restarted_and_ends_with_its_parent(tmp_path, dist_train):
     keys = {"type": "tests.user_classes:Misbehaves", "at": 5, "fault": 1000, "once": "hung"}
     options = [f"data.train.{key}={value}" for key, value in keys.items()]
