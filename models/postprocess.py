@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import cv2
 import numpy as np
 
 from psenet.configs.schema import TestConfig
 from psenet.models.expansion import Instances, expand
+
+_FROM_CORNER = [np.roll(np.arange(4), -first) for first in range(4)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +33,18 @@ def decode(
     scores = np.bincount(instances.labels, probabilities) / np.bincount(instances.labels).clip(min=1)
 
     trace = _rectangle if config.bbox_type == "rect" else _outline
+    kept = {label: trace(runs) for label, runs in _runs(instances) if scores[label] >= config.min_score}
+    if not kept:
+        return []
+    # All polygons move in one expression, since a page has thousands.
     scale = np.divide(image_size[::-1], input_size[::-1], dtype=np.float32)
-    corner = np.array(image_size[::-1], np.float32) - 1
-    detections = []
-    for label, runs in _runs(instances):
-        if scores[label] >= config.min_score:
-            polygon = (trace(runs) + 0.5) * scale - 0.5  # resizing aligns the centres of pixels
-            detections.append(Detection(np.minimum(np.maximum(polygon, 0), corner), float(scores[label])))
-    return detections
+    points = (np.concatenate(list(kept.values())) + 0.5) * scale - 0.5  # resizing aligns the centres of pixels
+    points = points.clip(0, np.array(image_size[::-1], np.float32) - 1)
+    ends = list(accumulate(map(len, kept.values()), initial=0))
+    return [
+        Detection(points[start:end], score)
+        for (start, end), score in zip(pairwise(ends), scores[list(kept)].tolist(), strict=True)
+    ]
 
 
 def _runs(instances: Instances) -> Iterator[tuple[int, np.ndarray]]:
@@ -49,14 +56,15 @@ def _runs(instances: Instances) -> Iterator[tuple[int, np.ndarray]]:
     ends = np.stack([np.append(0, breaks + 1), np.append(breaks, len(xs) - 1)], axis=1)
     ends = ends[np.argsort(labels[ends[:, 0]], kind="stable")]
     present, starts = np.unique(labels[ends[:, 0]], return_index=True)
-    yield from zip(present.tolist(), np.split(np.stack([xs[ends], ys[ends]], axis=2), starts[1:]), strict=True)
+    runs = np.stack([xs[ends], ys[ends]], axis=2)
+    for label, (start, end) in zip(present.tolist(), pairwise([*starts.tolist(), len(runs)]), strict=True):
+        yield label, runs[start:end]
 
 
 def _rectangle(runs: np.ndarray) -> np.ndarray:
     """The minimum-area rectangle as float32 (4, 2), clockwise from its top left corner."""
     corners = cv2.boxPoints(cv2.minAreaRect(runs.reshape(-1, 2)))
-    first = corners.sum(axis=1).argmin()
-    return np.concatenate([corners[first:], corners[:first]])
+    return corners.take(_FROM_CORNER[(corners[:, 0] + corners[:, 1]).argmin()], axis=0)
 
 
 def _outline(runs: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -52,9 +53,12 @@ def checksum(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` once it is whole and on the disk."""
-    partial = path.with_name(path.name + PARTIAL)
+def replacing(path: Path, *, contested: bool = False) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` once it is whole and on the disk.
+
+    `contested` is for a path that other processes may be writing too. The last to finish wins.
+    """
+    partial = path.with_name(path.name + (f".{uuid.uuid4().hex}" if contested else "") + PARTIAL)
     partial.unlink(missing_ok=True)  # a left-over may be a link to a file that we must not write through
     try:
         with partial.open("wb") as file:

@@ -30,7 +30,10 @@ def writing_results(path: Path, records: Records) -> Iterator[WriteResult]:
     try:
         if path.suffix.lower() == ".zip":
             path.parent.mkdir(parents=True, exist_ok=True)
-            with storage.replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            with (
+                storage.replacing(path, contested=True) as file,
+                zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+            ):
                 yield lambda index, polygons: archive.writestr(_entry_name(names[index]), format_result(polygons))
         else:
             path.mkdir(parents=True, exist_ok=True)

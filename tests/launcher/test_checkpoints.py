@@ -13,6 +13,7 @@ from psenet.launcher.checkpoints.checkpoint import FILES, Manifest, State
 from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.launcher.checkpoints.lock import locked
 from psenet.launcher.checkpoints.saver import Saver
+from psenet.launcher.checkpoints.storage import replacing
 from tests.runs import linux_only, snapshot, train_here, weights
 
 CONFIG = {"train_cfg": {"epoch": 1}}
@@ -149,6 +150,13 @@ def test_a_state_larger_than_the_free_space_is_refused_before_writing(folder):
     with pytest.raises(StorageError, match=r"MB free.*earlier checkpoint is kept"):
         folder.save(replace(MANIFEST, step=3), State({"w": huge}, {}), None)
     assert snapshot(folder.path) == before
+
+
+def test_two_writers_of_a_contested_file_both_finish(tmp_path):
+    with replacing(tmp_path / "file", contested=True) as last, replacing(tmp_path / "file", contested=True) as first:
+        first.write(b"first")
+        last.write(b"last")
+    assert snapshot(tmp_path) == {tmp_path / "file": b"last"}
 
 
 def test_non_finite_weights_are_not_saved(folder):
