@@ -6,7 +6,6 @@ import os
 import socket
 import sys
 import time
-import types
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from typing import Any
 import psutil
 
 from psenet.datasets.loading import lifeline, shared_memory
+from psenet.launcher.processes import preload
 from psenet.launcher.processes.environment import import_paddle, paddle_settings, temporary_environment
 from psenet.launcher.processes.placement import Placement
 from psenet.launcher.processes.rank import Briefing, run_rank
@@ -51,7 +51,7 @@ class Crew:
             temporary_environment(settings | {_TAG: ""}),
             lifeline.stop_signals_held(),  # starts multiprocessing's helper, which is not ours to end
             temporary_environment(settings),
-            contextlib.nullcontext() if b"__main__" in work else _main_module_hidden(),
+            contextlib.nullcontext() if b"__main__" in work else _main_module_replaced(),
         ):
             if placement.ranks == 1:
                 self.ranks = [context.Process(target=run_rank, args=arguments)]
@@ -107,10 +107,13 @@ class Crew:
 
 
 @contextlib.contextmanager
-def _main_module_hidden() -> Iterator[None]:
-    """Keep children from running the user's script again, so that it needs no `__main__` guard."""
+def _main_module_replaced() -> Iterator[None]:
+    """Keep children from running the user's script again, so that it needs no `__main__` guard.
+
+    They run `preload` in its place, which is the only code that comes before `dist.spawn`'s import of Paddle.
+    """
     main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.modules["__main__"] = preload
     try:
         yield
     finally:

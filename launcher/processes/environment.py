@@ -17,6 +17,7 @@ import psutil
 
 from psenet.datasets.loading.lifeline import STOP_SIGNALS
 from psenet.errors import InputError
+from psenet.launcher.processes import preload  # noqa: F401
 
 _QUIET = "ignore:No ccache found,ignore:resource_tracker"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

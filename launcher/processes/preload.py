@@ -1,0 +1,9 @@
+"""What must happen in a process before Paddle is imported. Ranks and their workers run this as their main module.
+
+Paddle 2.6 exports the symbols of a zlib of its own. The system's zlib would bind to those at its first use, which is
+the import of pyclipper, and crash. Using it first binds it to itself.
+"""
+
+import zlib
+
+zlib.decompress(zlib.compress(b"psenet"))
