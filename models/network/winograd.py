@@ -1,15 +1,18 @@
 """3x3 convolution by Winograd's F(4x4, 3x3), for CPUs.
 
 For each 4x4 tile of the result, Paddle multiplies 144 times. Evaluating the tile's 6x6 patch of inputs and the
-weight as polynomials at 36 points takes 36 multiplications, and interpolating then gives the tile. Over all
-channels and tiles each of those steps is a matrix product, for which Paddle has the threads. NumPy cuts the
-patches. See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
+weight as polynomials at 36 points takes 36 multiplications, and interpolating then gives the tile. See Lavin
+and Gray, "Fast Algorithms for Convolutional Neural Networks".
+
+Moving the pixels would cost more than the arithmetic, so they move once, to (height, width, batch and channels).
+In that order a patch is a strided view, which NumPy hands to BLAS as it lies, in products too small for
+NumPy's threads to wake and compete with Paddle's. The large products, over the channels, go to Paddle.
 """
 
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
+import cv2
 import numpy as np
 import paddle
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,9 +21,20 @@ _TILE, _PATCH = 4, 6
 #: Along one axis. The sixth is infinity.
 _POINTS = (0, 1, -1, 0.5, -2)
 #: With fewer, the transforms cost about as much as the products save.
-_MIN_CHANNELS, _MIN_TILES = 64, 64
+_MIN_CHANNELS, _MIN_TILES = 32, 32
 #: How many tiles go through at once, which bounds the temporaries.
-_BAND_TILES = 192
+_BAND_TILES = 256
+
+
+def _powers(count: int) -> np.ndarray:
+    """The (6, count) matrix that evaluates a polynomial at the points."""
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+#: From pixels to the points, along one axis. The transpose of the tile's leads back.
+_OF_TILE, _OF_PATCH = _powers(_TILE).astype(np.float32), np.linalg.inv(_powers(_PATCH)).T.astype(np.float32, order="C")
+#: From a weight's nine taps to all 36 points.
+_OF_WEIGHT = np.kron(_powers(3), _powers(3)).astype(np.float32)
 
 
 def pays(x: paddle.Tensor, weight: paddle.Tensor) -> bool:
@@ -45,35 +59,28 @@ class _Convolution(paddle.autograd.PyLayer):
         x, weight = ctx.saved_tensor()
         slopes, (for_x, for_weight) = upstream.numpy(), ctx.wanted
         return (
-            _convolve(slopes, _tensor(weight.numpy()[:, :, ::-1, ::-1].swapaxes(0, 1))) if for_x else None,
+            _convolve(slopes, weight, backwards=True) if for_x else None,
             _weight_gradient(x.numpy(), slopes) if for_weight else None,
         )
 
 
-def _convolve(x: np.ndarray, weight: paddle.Tensor) -> paddle.Tensor:
-    batch, inputs, height, width = x.shape
-    outputs, rows, columns = weight.shape[0], _tiles(height), _tiles(width)
-    transform = _transforms()
-    weight = paddle.matmul(transform.weight, weight.reshape([-1, 9]), transpose_y=True).reshape([-1, outputs, inputs])
-
-    # A tile's row moves as one element, which NumPy copies several times as fast as four.
-    result = np.empty((batch, outputs, rows, _TILE, columns), f"V{_TILE * x.itemsize}")
+def _convolve(x: np.ndarray, weight: paddle.Tensor, *, backwards: bool = False) -> paddle.Tensor:
+    """`backwards` turns the weight by 180 degrees, and swaps its inputs and outputs."""
+    of_weight = _tensor(_OF_WEIGHT[:, ::-1] if backwards else _OF_WEIGHT)
+    points = paddle.matmul(of_weight, weight.reshape([-1, 9]), transpose_y=True).reshape([-1, *weight.shape[:2]])
+    result = np.empty((len(x), weight.shape[1 if backwards else 0], *x.shape[2:]), x.dtype)
     for band in _bands(x):
-        products = paddle.matmul(weight, _evaluate(transform.patch, _squares(x, band, _PATCH)))
-        tiles = paddle.matmul(products.reshape([_PATCH**2, -1]), transform.tile, transpose_x=True).numpy()
-        tiles = tiles.view(result.dtype).reshape(outputs, batch, len(band), columns, _TILE)
-        result[:, :, band.start : band.stop] = tiles.transpose(1, 0, 2, 4, 3)
-    return _tensor(result.view(x.dtype).reshape(batch, outputs, rows * _TILE, -1)[:, :, :height, :width])
+        products = paddle.matmul(_evaluate(x, band, _OF_PATCH), points, transpose_y=not backwards)
+        _interpolate(products.numpy(), band, into=result)
+    return _tensor(result)
 
 
 def _weight_gradient(x: np.ndarray, slopes: np.ndarray) -> paddle.Tensor:
-    outputs, inputs, transform = slopes.shape[1], x.shape[1], _transforms()
+    outputs, inputs = slopes.shape[1], x.shape[1]
     total = paddle.zeros([outputs * inputs, 9])
     for band in _bands(x):
-        tiles = _evaluate(transform.tile, _squares(slopes, band, _TILE))
-        patches = _evaluate(transform.patch, _squares(x, band, _PATCH))
-        products = paddle.matmul(tiles, patches, transpose_y=True)
-        total.add_(paddle.matmul(products.reshape([_PATCH**2, -1]), transform.weight, transpose_x=True))
+        products = paddle.matmul(_evaluate(slopes, band, _OF_TILE), _evaluate(x, band, _OF_PATCH), transpose_x=True)
+        total.add_(paddle.matmul(products.reshape([_PATCH**2, -1]), _tensor(_OF_WEIGHT), transpose_x=True))
     return total.reshape([outputs, inputs, 3, 3])
 
 
@@ -88,40 +95,46 @@ def _bands(x: np.ndarray) -> Iterator[range]:
     return (range(rows * band // count, rows * (band + 1) // count) for band in range(count))
 
 
-def _squares(x: np.ndarray, band: range, side: int) -> paddle.Tensor:
-    """The square of pixels centred on each tile in `band`, as (side², C, tiles). They are zero outside `x`."""
-    batch, channels, _, width = x.shape
+def _evaluate(x: np.ndarray, band: range, transform: np.ndarray) -> paddle.Tensor:
+    """The values (36, tiles, C) at the points, of the square around each tile in `band`. Outside `x` are zeros."""
+    batch, channels, height, width = x.shape
+    planes, rows, columns, side = batch * channels, len(band), _tiles(width), transform.shape[1]
     margin = (side - _TILE) // 2
     top, bottom = band.start * _TILE - margin, band.stop * _TILE + margin
-    padded = np.zeros((batch, channels, bottom - top, _tiles(width) * _TILE + 2 * margin), x.dtype)
-    inside = x[:, :, max(top, 0) : bottom]
-    padded[:, :, max(-top, 0) :, margin:][:, :, : inside.shape[2], :width] = inside
-    squares = sliding_window_view(padded, (side, side), axis=(2, 3))[:, :, ::_TILE, ::_TILE]
-    return _tensor(squares.transpose(4, 5, 1, 0, 2, 3).reshape(side**2, channels, -1))
+    first, last = max(top, 0), min(bottom, height)
+
+    pixels = np.empty((bottom - top, width, planes), x.dtype)
+    pixels[: first - top] = pixels[last - top :] = 0
+    cv2.transpose(x[:, :, first:last].reshape(planes, -1), pixels[first - top : last - top].reshape(-1, planes))
+
+    down = np.empty((rows, _PATCH, columns * _TILE + 2 * margin, planes), x.dtype)
+    down[:, :, :margin] = down[:, :, margin + width :] = 0
+    inside = down[:, :, margin : margin + width]
+    np.matmul(transform, _windows(pixels.swapaxes(0, 1), side).swapaxes(0, 1), out=inside.swapaxes(1, 2))
+
+    values = np.empty((_PATCH, _PATCH, rows, columns, planes), x.dtype)
+    np.matmul(transform, _windows(down, side), out=values.transpose(2, 0, 3, 1, 4))
+    return _tensor(values.reshape(_PATCH**2, -1, channels))
 
 
-def _evaluate(transform: paddle.Tensor, squares: paddle.Tensor) -> paddle.Tensor:
-    """The values (36, C, tiles) at the points."""
-    return paddle.matmul(transform, squares.flatten(1)).reshape([-1, *squares.shape[1:]])
+def _windows(lines: np.ndarray, side: int) -> np.ndarray:
+    """A view of (..., lines, n) as (..., tiles, side, n)."""
+    return sliding_window_view(lines, side, axis=-2)[..., ::_TILE, :, :].swapaxes(-1, -2)
+
+
+def _interpolate(values: np.ndarray, band: range, into: np.ndarray) -> None:
+    """Write the tiles of `band` into (N, K, H, W), given their `values` (36, tiles, K) at the points."""
+    batch, channels, _, width = into.shape
+    planes, rows, columns = batch * channels, len(band), _tiles(width)
+    across = np.empty((_PATCH, rows * columns, _TILE, planes), values.dtype)
+    np.matmul(_OF_TILE.T, values.reshape(_PATCH, _PATCH, -1, planes).swapaxes(1, 2), out=across)
+    pixels = np.empty((rows, _TILE, width, planes), values.dtype)
+    inside = across.reshape(_PATCH, rows, -1, planes)[:, :, :width]
+    np.matmul(_OF_TILE.T, inside.transpose(1, 2, 0, 3), out=pixels.swapaxes(1, 2))
+    target = into[:, :, band.start * _TILE : band.stop * _TILE].reshape(planes, -1)
+    cv2.transpose(pixels.reshape(-1, planes)[: target.shape[1]], target)
 
 
 def _tensor(array: np.ndarray) -> paddle.Tensor:
     """Unlike `paddle.to_tensor`, this shares a contiguous array's memory."""
     return paddle.Tensor(np.ascontiguousarray(array), place=paddle.CPUPlace(), zero_copy=True)
-
-
-class _Transforms(NamedTuple):
-    """From a square's flattened pixels to the 36 points. The transpose of `tile` leads back."""
-
-    weight: paddle.Tensor
-    tile: paddle.Tensor
-    patch: paddle.Tensor
-
-
-@cache
-def _transforms() -> _Transforms:
-    def powers(count: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
-
-    along_an_axis = powers(3), powers(_TILE), np.linalg.inv(powers(_PATCH)).T
-    return _Transforms(*(_tensor(np.kron(matrix, matrix).astype(np.float32)) for matrix in along_an_axis))
