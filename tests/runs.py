@@ -124,9 +124,6 @@ def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, s
         resume=resume,
         overwrite=overwrite,
         stop_after=stop_after,
-        deadline=None,
-        max_restarts=0,
-        stall_timeout=0,
     )
     check_resume_option(request)
     folder.mkdir(parents=True, exist_ok=True)

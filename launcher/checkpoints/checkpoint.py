@@ -55,7 +55,7 @@ class Manifest:
 
     def to_json(self) -> str:
         content = json.loads(json.dumps(asdict(self), default=str))  # a user's class may take any arguments
-        whole = {"format_version": FORMAT_VERSION, **content, "checksum": _digest(content)}
+        whole = {"format_version": FORMAT_VERSION, **content, "checksum": json_digest(content)}
         return json.dumps(whole, indent=1) + "\n"
 
 
@@ -104,7 +104,8 @@ def read_versioned_json(path: Path) -> dict[str, Any]:
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         # A later format must put its version under the checksum, which is how it differs from a flipped bit.
-        if (version ^ FORMAT_VERSION) in (2, 4, 8) and content.get("checksum") == _digest(_manifest_values(content)):
+        one_bit = (version ^ FORMAT_VERSION) in (2, 4, 8)
+        if one_bit and content.get("checksum") == json_digest(_manifest_values(content)):
             raise Damaged(f"{path} is damaged: a bit of its format_version has flipped")
         raise CheckpointError(
             f"{path}: format_version is {version}, and this psenet reads up to {FORMAT_VERSION}. "
@@ -115,7 +116,7 @@ def read_versioned_json(path: Path) -> dict[str, Any]:
 
 def parse_manifest(content: dict[str, Any], path: Path) -> Manifest:
     values = _manifest_values(content)
-    if content.get("format_version") != FORMAT_VERSION or content.get("checksum") != _digest(values):
+    if content.get("format_version") != FORMAT_VERSION or content.get("checksum") != json_digest(values):
         raise Damaged(f"{path} is damaged: it does not match its checksum")
     return Manifest(**values)
 
@@ -124,5 +125,5 @@ def _manifest_values(content: dict[str, Any]) -> dict[str, Any]:
     return {field.name: content.get(field.name) for field in fields(Manifest)}
 
 
-def _digest(content: dict[str, Any]) -> str:
+def json_digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

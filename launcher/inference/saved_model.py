@@ -32,23 +32,22 @@ def open_model(path: Path, notify: Callable[[str], None]) -> SavedModel:
         raise CheckpointError(f"{path}: no such file or folder. {_REMEDY}")
     if path.is_file():
         config = _config_beside(path)
-        return _from_file(path, config, path.parent if config else None)
+        return SavedModel(read_weights(path), path, config, storage.checksum(path), path.parent if config else None)
     newest = RunFolder(path).newest(notify)
     if newest is None:
         raise CheckpointError(f"{path}: there is no {MANIFEST} in that folder. {_REMEDY}")
-    config = newest.manifest.config if isinstance(newest, Checkpoint) else None
-    if (path / best.WEIGHTS).exists():
-        if best.read_best(path) or not (path / best.RECORD).exists():
-            return _from_file(path / best.WEIGHTS, config, path)
-        notify(f"{path / best.WEIGHTS} does not match its checksum in {best.RECORD}. Using the latest weights.")
+    manifest = newest.manifest if isinstance(newest, Checkpoint) else None
+    config = manifest.config if manifest else None
+    if (file := path / best.WEIGHTS).exists():
+        record = best.read_best(path)
+        if record or not (path / best.RECORD).exists():
+            weights = read_weights(file)
+            return SavedModel(weights, file, config, record.checksum if record else storage.checksum(file), path)
+        notify(f"{file} does not match its checksum in {best.RECORD}. Using the latest weights.")
     state = newest.read()
-    averaged = any(key.endswith("/ema") for key in state.optimizer)
-    checksum = storage.checksum(newest.folder / (OPTIMIZER if averaged else WEIGHTS))
+    name = OPTIMIZER if any(key.endswith("/ema") for key in state.optimizer) else WEIGHTS
+    checksum = manifest.checksums[name] if manifest and manifest.checksums else storage.checksum(newest.folder / name)
     return SavedModel(state.for_inference(), newest.folder / WEIGHTS, config, checksum, path)
-
-
-def _from_file(path: Path, config: dict[str, Any] | None, run_folder: Path | None) -> SavedModel:
-    return SavedModel(read_weights(path), path, config, storage.checksum(path), run_folder)
 
 
 def _config_beside(weights: Path) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from psenet.datasets.loading import lifeline
 from psenet.errors import ConfigError, Interrupted, RunError
+from psenet.launcher.processes.environment import import_paddle
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.messages import Phase
 from psenet.launcher.processes.placement import check_ranks, count_gpus, launched_externally, place
@@ -31,13 +32,13 @@ def launch(
     outlives the call, or the caller. Under Paddle's own launcher, `fn` just runs in this rank.
     """
     check_ranks(nprocs)
-    work = partial(_call, fn, tuple(args))
     if launched_externally():
-        count_gpus()
+        import_paddle()
         import paddle.distributed as dist
 
         dist.init_parallel_env()
-        return [fn(*work.args[1])]
+        return [fn(*args)]
+    work = partial(_call, fn, tuple(args))
     try:
         pickle.dumps(work)
     except Exception as error:

@@ -23,13 +23,14 @@ class Request:
     config: Config
     folder: RunFolder
     #: A folder that must hold a checkpoint, or True for the save folder if it holds one.
-    resume: Path | bool
-    overwrite: bool
-    stop_after: int | None
+    resume: Path | bool = False
+    overwrite: bool = False
+    stop_after: int | None = None
     #: When the time limit ends, as `time.time()`.
-    deadline: float | None
-    max_restarts: int
-    stall_timeout: float
+    deadline: float | None = None
+    max_restarts: int = 0
+    #: In seconds. 0 never counts a rank as stalled.
+    stall_timeout: float = 0
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ Rank 0 does the parent's work on the folder. Then the ranks compare what they se
 """
 
 import contextlib
-import hashlib
-import json
 import socket
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,13 +14,13 @@ import psutil
 from psenet import errors
 from psenet.errors import CheckpointError, InputError, PSENetError
 from psenet.launcher.checkpoints import storage
-from psenet.launcher.checkpoints.checkpoint import Checkpoint
+from psenet.launcher.checkpoints.checkpoint import Checkpoint, json_digest
+from psenet.launcher.checkpoints.flat_config import flat_config
 from psenet.launcher.checkpoints.lock import locked
 from psenet.launcher.processes.external import SelfWatch
 from psenet.launcher.processes.link import Link, rank_log, write_output_to
 from psenet.launcher.processes.messages import Failure, Phase
 from psenet.launcher.processes.placement import Placement, count_gpus, place, use_device
-from psenet.launcher.training.changes import flat_config
 from psenet.launcher.training.display import Display
 from psenet.launcher.training.events import Outcome
 from psenet.launcher.training.job import MEMORY_ADVICE, Job, Request
@@ -45,45 +43,49 @@ def run_as_rank(request: Request, device: str, nprocs: int | None, display: Disp
         link.stop_on_signals()
         try:
             from psenet.launcher.processes.group import Group
-            from psenet.launcher.training.rank.loop import train_rank
 
             group = Group(link, placement)
             notify = display.say if link.rank == 0 else lambda text: None
             job = _agree_on_job(request, placement, link, group, held, notify)
-            outcome = job if isinstance(job, Outcome) else None
-            if isinstance(job, Job):
-                with storage.writing_to(request.folder.logs):
-                    request.folder.logs.mkdir(parents=True, exist_ok=True)
-                watch.log = rank_log(request.folder.logs, link.rank)
-                write_output_to(watch.log, descriptors=(2,))  # the launcher collects standard output
-                outcome = train_rank(job, link, group)
+            outcome = _train(job, watch, group) if isinstance(job, Job) else job
             group.leave()
         except Exception as error:
             raise watch.explain(Failure.of(link.rank, link.phase, error)) from None
-    assert outcome
     return outcome
+
+
+def _train(job: Job, watch: SelfWatch, group: Any) -> Outcome:
+    from psenet.launcher.training.rank.loop import train_rank
+
+    logs = job.request.folder.logs
+    with storage.writing_to(logs):
+        logs.mkdir(parents=True, exist_ok=True)
+    watch.log = rank_log(logs, watch.link.rank)
+    write_output_to(watch.log, descriptors=(2,))  # the launcher collects standard output
+    return train_rank(job, watch.link, group)
 
 
 def _agree_on_job(
     request: Request, placement: Placement, link: Link, group: Any, held: contextlib.ExitStack, notify: Notify
 ) -> Job | Outcome:
+    """The job that all ranks will do, or how the run stands if there is nothing to do."""
     link.enter(Phase("checking the data and the run folder", starting=True))
     data = _on_all(group, lambda: inspect_data(request.config, notify))
     loading = _on_all(group, lambda: plan_for(request.config, placement, notify))
     _require_same(group, "data", {split: digest[:12] for split, digest in data.fingerprints.items()})
     _require_same(group, "configs", _training_digest(request))
 
-    def lead() -> Job:
+    def lead() -> Job | Outcome:
         check_resume_option(request)
         held.enter_context(locked(request.folder.path))
         job = open_job(_resuming_if_restarted(request), data, loading, notify)
-        if not idle_outcome(job):
-            storage.save_text(request.folder.logs / "launcher.id", _launcher_id())
+        if idle := idle_outcome(job):
+            return idle
+        storage.save_text(request.folder.logs / "launcher.id", _launcher_id())
         return job
 
-    job = _on_all(group, lambda: lead() if group.rank == 0 else None)
-    idle = idle_outcome(job) if job else None
-    if shared := group.gather(idle and [idle.step, idle.reason])[0]:
+    led = _on_all(group, lambda: lead() if group.rank == 0 else None)
+    if shared := group.gather([led.step, led.reason] if isinstance(led, Outcome) else None)[0]:
         return Outcome(*shared)
 
     def follow() -> Job:
@@ -91,9 +93,9 @@ def _agree_on_job(
         checkpoint = newest if isinstance(newest, Checkpoint) else None
         return Job(request=request, data=data, loading=loading, lineage=[], checkpoint=checkpoint)
 
-    job = _on_all(group, lambda: job or follow())
+    job = _on_all(group, lambda: led if isinstance(led, Job) else follow())
     manifest = job.checkpoint.manifest if job.checkpoint else None
-    seen = f"step {manifest.step} ({_digest(manifest.checksums)})" if manifest else "none"
+    seen = f"step {manifest.step} ({json_digest(manifest.checksums)[:12]})" if manifest else "none"
     _require_same(group, "checkpoints", seen)
     return job
 
@@ -125,11 +127,7 @@ def _require_same(group: Any, what: str, view: object) -> None:
 def _training_digest(request: Request) -> str:
     """Of what must be equal everywhere. Paths may differ between nodes; the data's fingerprint covers those."""
     settings = [(key, value) for key, value in flat_config(request.config) if not key.endswith(_PLACES)]
-    return _digest([settings, request.stop_after])
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    return json_digest([settings, request.stop_after])[:12]
 
 
 def _launcher_id() -> str:

@@ -127,16 +127,7 @@ def _baseline_tensors(batch: dict[str, Any]) -> dict[str, paddle.Tensor]:
 
 
 def _job(config: Config, folder: Path) -> Job:
-    request = Request(
-        config=config,
-        folder=RunFolder(folder),
-        resume=False,
-        overwrite=False,
-        stop_after=None,
-        deadline=None,
-        max_restarts=0,
-        stall_timeout=0,
-    )
+    request = Request(config=config, folder=RunFolder(folder))
     order = SampleOrder(_STEPS_PER_EPOCH * config.data.batch_size, config.data.batch_size, seed=0)
     data, loading = DataFacts(order, {"train": "benchmark"}), LoaderPlan("serial", 0, "benchmark")
     return Job(request=request, data=data, loading=loading, lineage=["benchmark"], checkpoint=None)

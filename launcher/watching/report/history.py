@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from psenet.errors import CheckpointError
 from psenet.launcher.checkpoints.checkpoint import MANIFEST, Damaged, parse_manifest, read_versioned_json
+from psenet.launcher.checkpoints.flat_config import flat_config
 from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.launcher.checkpoints.metrics import Row, read_rows
-from psenet.launcher.training.changes import flat_config
 from psenet.launcher.watching.review import Review, read_review
 
 #: For the runs in turn. They show on light and on dark backgrounds.
