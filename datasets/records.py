@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.images import decode_image, read_image
+from psenet.datasets.images import Header, decode_image, read_header, read_image
 from psenet.datasets.problems import Problem
 
 
@@ -44,6 +44,12 @@ class Entry:
     #: Where the labels were read.
     file: str | None = None
     line: int | None = None
+
+    def header(self) -> Header:
+        """The image's size and orientation, with no decoding."""
+        if isinstance(self.image, np.ndarray):
+            return Header(self.image.shape[1], self.image.shape[0], orientation=1)
+        return read_header(self.image, str(self.image) if isinstance(self.image, Path) else self.name)
 
     def load(self) -> Record:
         if isinstance(self.image, Path):

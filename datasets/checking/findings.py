@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from psenet.datasets.formats.labels import shown
 from psenet.datasets.formats.lines.icdar2015 import looks_like_points
-from psenet.datasets.images import Header, read_header
+from psenet.datasets.images import Header
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Entry, Instance, Records
 from psenet.datasets.sources.skipping import describe_failure
+from psenet.datasets.text_sizes import text_height
 
 #: Labelling tools let a point stray this far past the border.
 _SLACK_PIXELS = 2
@@ -44,7 +45,7 @@ def examine(records: Records, index: int, *, decode: bool) -> Findings:
         if isinstance(entry.image, Path):
             findings.image, findings.is_file = str(entry.image), True
         findings.problems += _shape_problems(entry)
-        header = _header(entry, findings.image)
+        header = entry.header()
         if decode:
             grey = cv2.cvtColor(entry.load().image, cv2.COLOR_RGB2GRAY)
             findings.thumbnail = cv2.resize(grey, _THUMBNAIL, interpolation=cv2.INTER_AREA)
@@ -56,12 +57,6 @@ def examine(records: Records, index: int, *, decode: bool) -> Findings:
     findings.heights = [text_height(word.polygon) for word in entry.instances if not word.ignore]
     findings.problems += _placement_problems(entry, header)
     return findings
-
-
-def _header(entry: Entry, name: str) -> Header:
-    if isinstance(entry.image, Path | bytes):
-        return read_header(entry.image, name)
-    return Header(entry.image.shape[1], entry.image.shape[0], orientation=1)
 
 
 def _shape_problems(entry: Entry) -> Iterator[Problem]:
@@ -88,12 +83,6 @@ def _placement_problems(entry: Entry, header: Header) -> Iterator[Problem]:
 
 def _leaves(word: Instance, size: tuple[int, int]) -> bool:
     return word.polygon.min() < -_SLACK_PIXELS or bool((word.polygon.max(axis=0) > np.add(size, _SLACK_PIXELS)).any())
-
-
-def text_height(polygon: NDArray[np.float32]) -> float:
-    """The short side of the rectangle with the same area and perimeter, which suits curved words too."""
-    area, quarter = cv2.contourArea(polygon), cv2.arcLength(polygon, True) / 4
-    return quarter - np.sqrt(quarter**2 - area) if quarter**2 > area else np.sqrt(area)
 
 
 def _warning(entry: Entry, word: Instance, fault: str) -> Problem:

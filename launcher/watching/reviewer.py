@@ -13,9 +13,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.checking.findings import text_height
 from psenet.datasets.records import Record, Records
 from psenet.datasets.scoring.protocols import Matching
+from psenet.datasets.text_sizes import text_height
 from psenet.launcher.watching.review import Kind, Mark, Picture, Review, SizeBand
 
 WORST_IMAGES = 12
