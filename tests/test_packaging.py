@@ -1,8 +1,10 @@
 import ast
+import graphlib
 import shutil
 import subprocess
 import sys
 import zipfile
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -22,15 +24,63 @@ def sources(folder, pattern="*.py"):
     return sorted(path.relative_to(ROOT) for path in (ROOT / folder).rglob(pattern))
 
 
-@pytest.mark.parametrize("folder", LAYERS)
-def test_imports_run_one_way(folder):
-    for path in sources(folder):
-        for node in ast.walk(ast.parse((ROOT / path).read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names = [(prefix + alias.name).split(".") for alias in node.names]
-                used = {name[1] for name in names if name[0] == "psenet" and name[1:]}
-                assert used <= {folder, "errors", "__version__", *LAYERS[folder]}, f"{path}:{node.lineno}"
+def module_name(path):
+    return ".".join(("psenet", *path.with_suffix("").parts)).removesuffix(".__init__")
+
+
+def imported(source, modules):
+    """The modules of psenet that a source imports, inside functions and for annotations too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in modules)
+        elif isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "psenet":
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}"
+                if name != "psenet.__version__":
+                    yield name if name in modules else node.module
+
+
+def find_cycle(imports, depth=None):
+    """The imports that form a cycle between modules, or between the packages named by their first `depth` parts."""
+    graph = {}
+    for importer, module in imports:
+        user, used = (".".join(name.split(".")[:depth]) for name in (importer, module))
+        if user != used:
+            graph.setdefault(user, {})[used] = f"{importer} imports {module}"
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return [graph[user][used] for used, user in pairwise(error.args[1])]
+    return []
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """Each module of the source folders, paired with each that it imports."""
+    files = {module_name(path): ROOT / path for folder in LAYERS for path in sources(folder)}
+    modules = {*files, "psenet.errors"}
+    return sorted({(name, used) for name, file in files.items() for used in imported(file.read_bytes(), modules)})
+
+
+def test_imports_run_one_way(imports):
+    for importer, module in imports:
+        folder = importer.split(".")[1]
+        allowed = {f"psenet.{name}" for name in (folder, "errors", *LAYERS[folder])}
+        assert ".".join(module.split(".")[:2]) in allowed, f"{importer} imports {module}"
+
+
+@pytest.mark.parametrize("depth", [None, 3], ids=["modules", "subpackages"])
+def test_imports_form_no_cycle(imports, depth):
+    assert find_cycle(imports, depth) == []
+
+
+def test_a_cycle_is_found_and_named_by_its_imports():
+    source = "import numpy\nfrom psenet import __version__\ndef f():\n    from psenet.x.b import one, name"
+    assert list(imported(source, {"psenet.x.b", "psenet.x.b.one"})) == ["psenet.x.b.one", "psenet.x.b"]
+    pairs = [("p.x.a.one", "p.x.b.one"), ("p.x.b.two", "p.x.a.two"), ("p.x.a.one", "p.x.a.two")]
+    assert find_cycle(pairs) == []
+    assert sorted(find_cycle(pairs, 3)) == ["p.x.a.one imports p.x.b.one", "p.x.b.two imports p.x.a.two"]
+    assert len(find_cycle([*pairs, ("p.x.b.one", "p.x.a.one")])) == 2
 
 
 @pytest.fixture

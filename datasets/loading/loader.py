@@ -15,9 +15,10 @@ from typing import Any
 import cv2
 import paddle
 
-from psenet.datasets.loading import lifeline, lmdb_sharing, parcel, shared_memory
+from psenet.datasets.loading import lifeline, parcel, shared_memory
 from psenet.datasets.loading.parcel import Fault
 from psenet.datasets.loading.plan import PREFETCH, LoaderPlan
+from psenet.datasets.sharing import lmdb_sharing
 from psenet.errors import LoaderError
 
 #: The indices of a batch, or its samples as threads are loading them, or a failure of the sampler.

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from psenet.configs.schema import Source
 from psenet.datasets.limits import MAX_COORDINATE, MAX_INSTANCES, MAX_PIXELS, MAX_POINTS
-from psenet.datasets.loading.instances import InstancePerThread
-from psenet.datasets.loading.lmdb_sharing import sharing_lmdb
 from psenet.datasets.records import Entry, Instance, Records
+from psenet.datasets.sharing.instances import InstancePerThread
+from psenet.datasets.sharing.lmdb_sharing import sharing_lmdb
 from psenet.errors import ConfigError, DataError, PSENetError
 
 

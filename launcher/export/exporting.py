@@ -9,7 +9,7 @@ import numpy as np
 from psenet.errors import CheckpointError, ConfigError, RunError, StorageError
 from psenet.launcher.checkpoints import storage
 from psenet.launcher.export.graph import check_tools, write_graph
-from psenet.launcher.export.manifest import LAYOUTS, MANIFEST, write_manifest
+from psenet.launcher.inference.export_manifest import LAYOUTS, MANIFEST, write_manifest
 from psenet.launcher.inference.loading import Model, load_model
 from psenet.launcher.inference.runtimes import Eager
 from psenet.launcher.inference.tiling import Network

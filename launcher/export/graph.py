@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from psenet.errors import InputError, RunError
-from psenet.launcher.export.manifest import LAYOUTS, ONNX_GRAPH, PADDLE_GRAPH, PADDLE_WEIGHTS
+from psenet.launcher.inference.export_manifest import LAYOUTS, ONNX_GRAPH, PADDLE_GRAPH, PADDLE_WEIGHTS
 from psenet.launcher.inference.runtimes import Eager, import_onnxruntime
 from psenet.launcher.processes.environment import import_paddle
 

@@ -9,7 +9,7 @@ from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_confi
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
 from psenet.launcher.checkpoints.thresholds import read_thresholds
-from psenet.launcher.export.manifest import MANIFEST, read_export
+from psenet.launcher.inference.export_manifest import MANIFEST, read_export
 from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime
 from psenet.launcher.inference.saved_model import open_model

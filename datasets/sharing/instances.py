@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from psenet.datasets.loading.lmdb_sharing import intercept_in, sharing_lmdb
+from psenet.datasets.sharing.lmdb_sharing import intercept_in, sharing_lmdb
 
 
 class InstancePerThread:
