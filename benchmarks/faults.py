@@ -15,9 +15,11 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from benchmarks.processes import Run
+from benchmarks.processes import wait_for
+from benchmarks.run import Run
 
 FAULTS = (
     *(f"{name} {role}" for name in ("SIGKILL", "SIGSTOP") for role in ("rank", "worker", "parent")),
@@ -26,6 +28,8 @@ FAULTS = (
 )
 STALL_TIMEOUT = 4
 STEPS_PER_EPOCH = 8
+#: Each look reads all of metrics.jsonl, on the cores that the run needs.
+wait_until = partial(wait_for, pause=0.05)
 
 
 def arguments(epochs: int) -> list[str]:
@@ -62,13 +66,6 @@ def damage(folder: Path, rng: random.Random) -> None:
     index = rng.randrange(len(data) // 2, len(data) - 2)
     data[index] ^= 0x40
     path.write_bytes(data[:index] if rng.random() < 0.5 else data)
-
-
-def wait_until(condition, seconds: float, complaint: str) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, complaint
-        time.sleep(0.05)
 
 
 def next_step(run: Run, fault: str, sent: float) -> float:

@@ -1,69 +1,47 @@
-"""Starts a training run for a benchmark, and finds its processes from outside."""
+"""Finds, waits for and ends the processes of a command from outside. The tests use these too."""
 
 import contextlib
-import json
-import os
-import subprocess
-import sys
-import uuid
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
+T = TypeVar("T")
+
 ROOT = Path(__file__).resolve().parents[1]
+#: Give a command this variable with a value of its own, and all its descendants inherit it.
+TAG = "COMMAND_TAG"
 
 
-class Run:
-    """`dist_train.py --resume` in a process group of its own. It can be started again and again."""
-
-    def __init__(self, folder: Path, *arguments: str) -> None:
-        self.folder, self._arguments, self._tag = folder, arguments, uuid.uuid4().hex
-        #: Of every process that `alive` has seen.
-        self.pids: set[int] = set()
-        self.start()
-
-    def start(self) -> None:
-        with self.folder.with_suffix(".log").open("ab") as log:
-            self.parent = subprocess.Popen(
-                [sys.executable, ROOT / "dist_train.py", *self._arguments, "--checkpoint", self.folder, "--resume"],
-                env=os.environ | {"BENCHMARK_TAG": self._tag},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-    def roles(self) -> dict[str, list[psutil.Process]]:
-        parent = psutil.Process(self.parent.pid)
-        ranks = _spawned_by(parent)
-        return {"parent": [parent], "rank": ranks, "worker": [child for rank in ranks for child in _spawned_by(rank)]}
-
-    def alive(self) -> list[psutil.Process]:
-        """Every process that any start of this run has made, orphans included."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("BENCHMARK_TAG") == self._tag:
-                    found.append(process)
-                    self.pids.add(process.pid)
-        return found
-
-    def rows(self) -> list[dict]:
-        with contextlib.suppress(FileNotFoundError):
-            *lines, _ = (self.folder / "metrics.jsonl").read_text().split("\n")
-            return [json.loads(line) for line in lines]
-        return []
-
-    def steps(self) -> list[int]:
-        return [row["step"] for row in self.rows() if row["event"] == "train"]
-
-    def kill(self) -> None:
-        for process in self.alive():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+def tagged(value: str) -> list[psutil.Process]:
+    """Every process of a command, orphans included."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(TAG) == value:
+                found.append(process)
+    return found
 
 
-def _spawned_by(parent: psutil.Process) -> list[psutil.Process]:
+def spawned_by(parent: psutil.Process) -> list[psutil.Process]:
+    """A supervisor's ranks, or a rank's loader workers."""
     with contextlib.suppress(psutil.Error):
         children = [child for child in parent.children() if "--multiprocessing-fork" in child.cmdline()]
         return sorted(children, key=lambda child: child.pid)
     return []
+
+
+def kill_all(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def wait_for(condition: Callable[[], T], seconds: float = 120, complaint: str = "timed out", pause: float = 0.02) -> T:
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, complaint
+        time.sleep(pause)
+    return value

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.processes import Run
+from benchmarks.run import Run
 
 STEPS, WINDOW = 5000, 1000
 #: Between the second window, when evaluation and saving have warmed up, and the last.

@@ -1,11 +1,9 @@
 """Ways to run psenet from a test: as a real command, or as one rank inside the test's own process."""
 
-import contextlib
 import json
 import os
 import subprocess
 import sys
-import time
 import uuid
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ import psutil
 import pytest
 
 import psenet
+from benchmarks.processes import ROOT, TAG, kill_all, spawned_by, tagged
 from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.launcher.checkpoints.metrics import read_rows
 from psenet.launcher.processes.link import Link
@@ -23,7 +22,6 @@ from psenet.launcher.training.origin import check_resume_option
 from psenet.launcher.training.preflight import inspect_data, plan_for
 from psenet.launcher.training.start import idle_outcome, open_job
 
-ROOT = Path(__file__).resolve().parents[1]
 #: 24 images in batches of 6, so 4 steps an epoch and 12 in all.
 TINY = str(ROOT / "tests" / "fixtures" / "tiny.yaml")
 
@@ -50,14 +48,6 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
-    return value
-
-
 class Command:
     """A real process in its own group, with standard output and error together."""
 
@@ -65,7 +55,7 @@ class Command:
         self._tag = uuid.uuid4().hex
         self._log = Path(cwd, f"output-{self._tag}.log")
         variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-        variables |= {"PYTHONPATH": str(ROOT), "TEST_TAG": self._tag, "OMP_NUM_THREADS": "1", **(env or {})}
+        variables |= {"PYTHONPATH": str(ROOT), TAG: self._tag, "OMP_NUM_THREADS": "1", **(env or {})}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, *map(str, arguments)],
@@ -86,30 +76,17 @@ class Command:
 
     def alive(self):
         """All its processes, orphans included."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_TAG") == self._tag:
-                    found.append(process)
-        return found
+        return tagged(self._tag)
 
     def ranks(self):
-        return sorted(_spawned(psutil.Process(self.process.pid)), key=lambda process: process.pid)
+        return spawned_by(psutil.Process(self.process.pid))
 
     def workers(self):
-        return [worker for rank in self.ranks() for worker in _spawned(rank)]
+        return [worker for rank in self.ranks() for worker in spawned_by(rank)]
 
     def kill(self):
-        for process in self.alive():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        kill_all(self.alive())
         self.process.wait()
-
-
-def _spawned(parent):
-    with contextlib.suppress(psutil.Error):
-        return [child for child in parent.children() if "--multiprocessing-fork" in child.cmdline()]
-    return []
 
 
 def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, stop_after=None):

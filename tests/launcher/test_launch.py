@@ -5,8 +5,9 @@ import signal
 import pytest
 
 import psenet
+from benchmarks.processes import wait_for
 from psenet.errors import ConfigError
-from tests.runs import linux_only, wait_for
+from tests.runs import linux_only
 
 PROGRAM = """
 import os, sys, time

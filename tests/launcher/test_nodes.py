@@ -10,9 +10,10 @@ import uuid
 import psutil
 import pytest
 
+from benchmarks.processes import wait_for
 from psenet.errors import CheckpointError
 from psenet.launcher.checkpoints.lock import locked
-from tests.runs import ROOT, TINY, column, linux_only, manifest, rows, train_here, wait_for, weights
+from tests.runs import ROOT, TINY, column, linux_only, manifest, rows, train_here, weights
 
 pytestmark = linux_only
 ADDRESSES = ("192.0.2.1", "192.0.2.2")

@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
+from benchmarks.processes import wait_for
 from psenet.launcher.commands import main
 from tests import user_classes
-from tests.runs import ROOT, TINY, column, rows, wait_for, weights
+from tests.runs import ROOT, TINY, column, rows, weights
 
 #: What Windows lacks. Every process of the run, ranks and workers too, imports this first.
 WITHOUT_UNIX = """

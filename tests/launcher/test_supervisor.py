@@ -11,8 +11,9 @@ import time
 import psutil
 import pytest
 
+from benchmarks.processes import wait_for
 from psenet.datasets.loading.order import SampleOrder
-from tests.runs import column, linux_only, manifest, rows, wait_for, weights
+from tests.runs import column, linux_only, manifest, rows, weights
 
 pytestmark = linux_only
 
