@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from psenet.errors import CheckpointError
-from psenet.launcher.checkpoints import storage
+from psenet.launcher.checkpoints import best, storage
 from psenet.launcher.checkpoints.checkpoint import (
     FILES,
     MANIFEST,
@@ -26,11 +26,12 @@ from psenet.launcher.checkpoints.thresholds import THRESHOLDS
 
 #: While one more is being written, there are three.
 KEPT_GENERATIONS = 2
+#: Of so many epochs at a run's end, every tenth keeps its weights, as in the original.
+LAST_EPOCHS = 100
 
 
 def keeps_weights_of(epoch: int, epochs: int) -> bool:
-    """Every tenth of the last hundred, as in the original."""
-    return epoch % 10 == 0 and epoch > max(0, epochs - 100)
+    return epoch % 10 == 0 and epoch > max(0, epochs - LAST_EPOCHS)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class RunFolder:
         return sorted(path for path in self.generations.glob("step-*") if path.name[5:].isdecimal())
 
     def kept_weights(self) -> Iterator[Path]:
-        for pattern in ("best.pdparams", "best.json", "checkpoint_*ep.pdparams"):
+        for pattern in (best.WEIGHTS, best.RECORD, "checkpoint_*ep.pdparams"):
             yield from self.path.glob(pattern)
 
     def owns(self, checkpoint_folder: Path) -> bool:

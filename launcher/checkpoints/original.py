@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,10 @@ class OriginalCheckpoint:
             raise Damaged(str(error).rstrip(".")) from error
 
     def read(self) -> State:
+        return self._state
+
+    @cached_property  # to verify it is to read it, and a resume then needs it twice more
+    def _state(self) -> State:
         """The numbers in the keys follow the order in which layers were built, so only the map can place them."""
         weights, optimizer = read_pickle(self.folder / WEIGHTS), read_pickle(self.folder / OPTIMIZER)
         structured = {numbered: name for name, numbered in weights.pop(_NAME_MAP, {}).items()}

@@ -11,7 +11,7 @@ from psenet.datasets.loading.plan import LoaderPlan
 from psenet.errors import CheckpointError, StorageError
 from psenet.launcher.checkpoints import best, storage
 from psenet.launcher.checkpoints.checkpoint import WEIGHTS, Checkpoint, Manifest
-from psenet.launcher.checkpoints.folder import KEPT_GENERATIONS, RunFolder, keeps_weights_of
+from psenet.launcher.checkpoints.folder import KEPT_GENERATIONS, LAST_EPOCHS, RunFolder, keeps_weights_of
 from psenet.launcher.checkpoints.metrics import copy_rows
 from psenet.launcher.checkpoints.original import OriginalCheckpoint
 from psenet.launcher.training.changes import allowed_changes
@@ -25,12 +25,11 @@ from psenet.models.weights.fitting import Shape, fit_weights
 
 def open_job(request: Request, data: DataFacts, loading: LoaderPlan, notify: Notify) -> Job:
     """Call this while holding the folder's lock."""
-    found, shapes = find_origin(request, notify), model_shapes(request.config.model)
     checkpoint = None
-    if found:
-        checkpoint = _take_up(request, data, found, shapes, notify)
+    if found := find_origin(request, notify):
+        checkpoint = _take_up(request, data, found, notify)
     else:
-        _start_fresh(request, shapes, notify)
+        _start_fresh(request, notify)
     lineage = checkpoint.manifest.lineage if checkpoint else [uuid.uuid4().hex]
     job = Job(request=request, data=data, loading=loading, lineage=lineage, checkpoint=checkpoint)
     if job.steps and (name := best.set_aside_unless(request.folder.path, job.val_fingerprint)):
@@ -48,7 +47,8 @@ def idle_outcome(job: Job) -> Outcome | None:
     return Outcome(job.start.step, "--stop-after" if unfinished else "already finished")
 
 
-def _start_fresh(request: Request, shapes: dict[str, Shape], notify: Notify) -> None:
+def _start_fresh(request: Request, notify: Notify) -> None:
+    shapes = model_shapes(request.config.model)
     folder, weights = request.folder, initial_weights(request.config, shapes, notify)
     _require_room(request, shapes, epochs_done=0)
     folder.clear()
@@ -58,15 +58,15 @@ def _start_fresh(request: Request, shapes: dict[str, Shape], notify: Notify) -> 
             storage.save_arrays(folder.initial_weights, weights)
 
 
-def _take_up(request: Request, data: DataFacts, found: Found, shapes: dict[str, Shape], notify: Notify) -> Checkpoint:
+def _take_up(request: Request, data: DataFacts, found: Found, notify: Notify) -> Checkpoint:
     """Make `found` the save folder's newest generation."""
     config, folder = request.config, request.folder
     if isinstance(found, OriginalCheckpoint):
-        manifest, changes = _manifest_of_original(found, config, data, shapes), []
+        manifest, changes = _manifest_of_original(found, config, data), []
     else:
         manifest, changes = found.manifest, allowed_changes(found, config, data.fingerprints["train"])
     if start_of(manifest, data).steps_left(config.train_cfg.epoch):
-        _require_room(request, shapes, manifest.epoch)
+        _require_room(request, model_shapes(config.model), manifest.epoch)
         notify(_resume_notice(request, manifest, data, changes))
 
     if not folder.owns(found.folder):
@@ -85,10 +85,8 @@ def _take_up(request: Request, data: DataFacts, found: Found, shapes: dict[str, 
     return checkpoint
 
 
-def _manifest_of_original(
-    found: OriginalCheckpoint, config: Config, data: DataFacts, shapes: dict[str, Shape]
-) -> Manifest:
-    fit = fit_weights(shapes, found.read().weights, str(found.folder / WEIGHTS))
+def _manifest_of_original(found: OriginalCheckpoint, config: Config, data: DataFacts) -> Manifest:
+    fit = fit_weights(model_shapes(config.model), found.read().weights, str(found.folder / WEIGHTS))
     if fit.missing or fit.mismatched or fit.unused:
         raise CheckpointError(
             f"{found.folder}: the model has changed. {fit.report()}\nUse the config that it was trained with, "
@@ -119,10 +117,13 @@ def _resume_notice(request: Request, manifest: Manifest, data: DataFacts, change
 
 def _require_room(request: Request, shapes: dict[str, Shape], epochs_done: int) -> None:
     """Room for all that the run will add: generations, the weights of some epochs, and the best weights."""
+    from psenet.launcher.training.rank.optimizer import optimizer_slots  # it imports Paddle
+
     options, folder = request.config.train_cfg, request.folder
-    copies = 1 + (2 if options.optimizer == "Adam" else bool(options.momentum)) + bool(options.ema)
+    slots = [slot for slot in optimizer_slots(options) if not slot.endswith("_pow_acc")]  # those are one number
+    copies = 1 + len(slots) + bool(options.ema)
     generations = max(1, KEPT_GENERATIONS + 1 - len(folder.steps()))
-    coming = range(max(epochs_done, options.epoch - 100) + 1, options.epoch + 1)
+    coming = range(max(epochs_done, options.epoch - LAST_EPOCHS) + 1, options.epoch + 1)
     kept = sum(keeps_weights_of(epoch, options.epoch) for epoch in coming) + bool(request.config.data.val)
     weights = 4 * sum(math.prod(shape) for shape in shapes.values())
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from psenet.configs.loader import to_plain
 from psenet.launcher.checkpoints.checkpoint import Manifest, State
-from psenet.launcher.checkpoints.metrics import MetricsLog
+from psenet.launcher.checkpoints.metrics import MetricsLog, Row
 from psenet.launcher.checkpoints.saver import Saver
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.messages import Finishing, Phase
@@ -22,37 +22,32 @@ SAVE_SECONDS = 600
 
 class Recorder:
     def __init__(self, job: Job, link: Link, ranks: int) -> None:
-        self._job, self._link = job, link
+        self._job, self._link, self._leads = job, link, link.rank == 0
         resumed_from = job.checkpoint.folder if job.checkpoint else None
         self._saver = Saver(job.request.folder, resumed_from, lambda busy: link.send(Finishing(busy)))
         self._saved_at = time.monotonic()
-        self._metrics = MetricsLog(job.request.folder.metrics, job.start.step) if link.rank == 0 else None
-        if self._metrics and job.checkpoint:
-            self._metrics.append({"event": "resume", "step": job.start.step, "ranks": ranks, "time": time.time()})
-        self._dashboards = _open_dashboards(job, link) if link.rank == 0 else None
+        if self._leads:
+            self._metrics = MetricsLog(job.request.folder.metrics, job.start.step)
+            if job.checkpoint:
+                self._metrics.append({"event": "resume", "step": job.start.step, "ranks": ranks, "time": time.time()})
+            self._dashboards = _open_dashboards(job, link)
 
     @property
     def save_seconds(self) -> float:
         return self._saver.seconds
 
     def step(self, position: Position, values: dict[str, Any]) -> None:
-        if self._metrics and self._dashboards:
+        if self._leads:
             self._saver.check()
-            row = _row("train", position, values)
-            self._metrics.append(row)
-            self._dashboards.add(row)
-            self._link.send(StepDone(position, row))
+            self._link.send(StepDone(position, self._write_row("train", position, values)))
 
     def evaluation(self, position: Position, values: dict[str, Any], event: str = "eval") -> None:
-        if self._metrics and self._dashboards:
-            row = _row(event, position, values)
-            self._metrics.append(row)
-            self._dashboards.add(row)
-            self._link.send(Evaluated(row))
+        if self._leads:
+            self._link.send(Evaluated(self._write_row(event, position, values)))
 
     def review(self, review: Review, samples: Iterable[Picture]) -> None:
         """Call this before `evaluation`, whose row tells a resume that nothing is left to do."""
-        if self._dashboards:
+        if self._leads:
             write_review(self._job.request.folder.review, review)
             self._dashboards.keep_samples(review.split, review.step, samples)
 
@@ -62,7 +57,7 @@ class Recorder:
         return counted or time.monotonic() - self._saved_at > SAVE_SECONDS
 
     def save(self, position: Position, state: Callable[[], State]) -> None:
-        if not self._metrics:
+        if not self._leads:
             return
         self._link.enter(Phase(f"saving step {position.step}"))
         manifest = Manifest(
@@ -85,17 +80,19 @@ class Recorder:
 
     def close(self) -> None:
         self.finish_saving()
-        if self._dashboards:
+        if self._leads:
             self._dashboards.close()
+
+    def _write_row(self, event: str, position: Position, values: dict[str, Any]) -> Row:
+        """`epoch` is the one that the step belongs to, counted from 1 as in the log."""
+        epoch = position.epoch + (position.iter > 0)
+        row = {"event": event, "step": position.step, "epoch": epoch, **values, "time": time.time()}
+        self._metrics.append(row)
+        self._dashboards.add(row)
+        return row
 
 
 def _open_dashboards(job: Job, link: Link) -> Dashboards:
     options = job.config.train_cfg
     last_step = job.start.step + job.start.steps_left(options.epoch)
     return Dashboards(job.request.folder, options.dashboards, last_step, lambda text: link.send(Notice(text)))
-
-
-def _row(event: str, position: Position, values: dict[str, Any]) -> dict[str, Any]:
-    """`epoch` is the one that the step belongs to, counted from 1 as in the log."""
-    epoch = position.epoch + (position.iter > 0)
-    return {"event": event, "step": position.step, "epoch": epoch, **values, "time": time.time()}
