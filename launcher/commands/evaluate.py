@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_protocol(parser, default=None)
     add("--sweep", action="store_true", help="try other values of min_score and min_area, and show the best")
     add("--store", action="store_true", help="with --sweep: keep the best with the run; not from its test split")
-    add("--nprocs", metavar="N", type=int, help="how many ranks; default: the visible GPUs, or 1 without any")
+    options.add_nprocs(parser)
     options.add_device(parser)
     options.add_overrides(parser)
     options.add_json(parser)
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     from psenet.launcher.checkpoints.thresholds import write_thresholds
     from psenet.launcher.evaluation.explanation import explain
     from psenet.launcher.evaluation.standalone import Evaluation
-    from psenet.launcher.evaluation.sweep import Thresholds, best_setting, format_table, grid_around
+    from psenet.launcher.evaluation.sweep import Thresholds, best_setting, edge_notice, format_table, grid_around
 
     model = _load(arguments)
     split, config = _choose_split(arguments, model.config.data), model.config.test_cfg
@@ -70,6 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
         report |= {"sweep": list(rows.values()), "best": rows[best]}
         lines += ["", format_table(tally.swept, best), "", f"Best: {best}, on {describe_scores(rows[best])}"]
     print(json.dumps(report) if arguments.json else "\n".join(lines), flush=True)
+    if sweep and (notice := edge_notice(tally.swept, best)):
+        notify(notice)
     if store_in:
         write_thresholds(store_in, model.checksum, best._asdict(), records.describe())
         notify(f"Stored {best} in {store_in}. Every command now uses them with these weights.")

@@ -44,6 +44,12 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_nprocs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nprocs", metavar="N", type=int, help="how many ranks; default: the visible GPUs, or 1 without any"
+    )
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", choices=("auto", "cpu", "gpu"), default="auto", help="default: a GPU if there is one"

@@ -8,7 +8,7 @@ from psenet.launcher.commands import options
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a .py or .yaml file, or the name of a bundled recipe")
-    add("--nprocs", metavar="N", type=int, help="how many ranks; default: the visible GPUs, or 1 without any")
+    options.add_nprocs(parser)
     options.add_device(parser)
     add("--checkpoint", metavar="DIR", help="where to save; default: checkpoints/<config name>")
     add(

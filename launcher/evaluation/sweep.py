@@ -62,6 +62,26 @@ def best_setting(table: Mapping[Thresholds, Counts], present: Thresholds) -> Thr
     return max(table, key=merit)
 
 
+def edge_notice(table: Mapping[Thresholds, Counts], best: Thresholds) -> str | None:
+    """None unless `best` lies on an edge of the grid beyond which there are values to try."""
+    edges, further = [], []
+    for name, value, tried in zip(best._fields, best, zip(*table, strict=True), strict=True):
+        highest = value == max(tried)
+        if highest:
+            beyond = (value + 1) / 2 if name == "min_score" else 2 * value
+        else:
+            beyond = value / 2 if value == min(tried) else value
+        if beyond != value:
+            edges.append(f"{name}={value:g} is the {'highest' if highest else 'lowest'} tried")
+            further.append(f"test_cfg.{name}={beyond:g}")
+    if not edges:
+        return None
+    return (
+        f"The best setting lies on the grid's edge: {' and '.join(edges)}. "
+        f"To look beyond it, run `psenet evaluate --sweep` with -o {' '.join(further)}."
+    )
+
+
 def format_table(table: Mapping[Thresholds, Counts], best: Thresholds) -> str:
     scores, areas = (sorted(set(values)) for values in zip(*table, strict=True))
     lines = ["hmean by min_score (down) and min_area (across)", " " * 6 + "".join(f"{area:8g} " for area in areas)]

@@ -12,7 +12,7 @@ from psenet.launcher.checkpoints import best
 from psenet.launcher.checkpoints.checkpoint import Arrays
 from psenet.launcher.checkpoints.thresholds import read_thresholds, write_thresholds
 from psenet.launcher.evaluation.explanation import explain
-from psenet.launcher.evaluation.sweep import Thresholds, best_setting, grid_around
+from psenet.launcher.evaluation.sweep import Thresholds, best_setting, edge_notice, grid_around
 from psenet.launcher.evaluation.tally import Observer, Tally, tally_share
 from psenet.launcher.inference.network import EagerNetwork
 from psenet.launcher.inference.predictor import Predictor
@@ -86,6 +86,8 @@ class Validator:
             # The row comes last: until it is there, a resume tunes again.
             values = {"split": "val", **tally.swept[chosen].summary(), "weights_step": kept.step, **chosen._asdict()}
             self._recorder.evaluation(position, values, event="tune")
+            if notice := edge_notice(tally.swept, chosen):
+                self._link.send(Notice(notice))
         return tally is not None
 
     def _open(self, split: Split) -> Records:

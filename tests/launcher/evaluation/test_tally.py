@@ -1,4 +1,5 @@
 import json
+import re
 import weakref
 from dataclasses import replace
 
@@ -6,7 +7,7 @@ import pytest
 
 from psenet.datasets.scoring import Counts
 from psenet.errors import LoaderError
-from psenet.launcher.evaluation.sweep import Thresholds, best_setting, grid_around
+from psenet.launcher.evaluation.sweep import Thresholds, best_setting, edge_notice, grid_around
 from psenet.launcher.evaluation.tally import Tally, tally_share
 from tests.blots import Pages, blot_predictor, box
 
@@ -66,3 +67,18 @@ def test_the_best_setting_moves_no_further_than_the_evidence_asks():
     assert best_setting(dict.fromkeys(grid, Counts()), present) == present
     table = {setting: Counts(1, 2, 2, *[1 + (setting.min_score <= 0.7)] * 2) for setting in grid}
     assert best_setting(table, present) == (0.7, 20)
+
+
+@pytest.mark.parametrize(
+    ("best", "wording"),
+    [
+        ((0.5, 16), r"min_score=0.5 is the lowest tried\. .* -o test_cfg.min_score=0.25\.$"),
+        ((0.98, 256), r"and min_area=256 is the highest tried.* test_cfg.min_score=0.99 test_cfg.min_area=512\.$"),
+        ((0.9, 16), None),
+        ((1, 0), None),  # nothing lies beyond these
+    ],
+)
+def test_a_best_setting_on_the_grids_edge_says_how_to_look_further(best, wording):
+    best = Thresholds(*best)
+    notice = edge_notice(dict.fromkeys(grid_around(best), Counts()), best)
+    assert re.search(wording, notice) if wording else notice is None
