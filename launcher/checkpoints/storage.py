@@ -56,9 +56,10 @@ def checksum(path: Path) -> str:
 def replacing(path: Path, *, contested: bool = False) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is whole and on the disk.
 
-    `contested` is for a path that other processes may be writing too. The last to finish wins.
+    `contested` is for a path that other processes may be writing too. The last to finish wins. Under a run's
+    lock a fixed name serves better, since the next write clears away what a kill has left.
     """
-    partial = path.with_name(path.name + (f".{uuid.uuid4().hex}" if contested else "") + PARTIAL)
+    partial = path.with_name((f".{uuid.uuid4().hex}" if contested else path.name) + PARTIAL)
     partial.unlink(missing_ok=True)  # a left-over may be a link to a file that we must not write through
     try:
         with partial.open("wb") as file:
@@ -88,13 +89,13 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> str:
     return hashing.digest.hexdigest()
 
 
-def save_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+def save_text(path: Path, text: str, *, contested: bool = False) -> None:
+    with replacing(path, contested=contested) as file:
         file.write(text.encode())
 
 
-def copy(source: Path, target: Path) -> None:
-    with source.open("rb") as reader, replacing(target) as writer:
+def copy(source: Path, target: Path, *, contested: bool = False) -> None:
+    with source.open("rb") as reader, replacing(target, contested=contested) as writer:
         shutil.copyfileobj(reader, writer)
 
 

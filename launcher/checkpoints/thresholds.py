@@ -25,4 +25,4 @@ def write_thresholds(folder: Path, checksum: str, thresholds: Mapping[str, float
     values = {key: thresholds[key] for key in _KEYS}
     content = {"format_version": FORMAT_VERSION, **values, "checksum": checksum, "tuned_on": tuned_on}
     with storage.writing_to(folder):
-        storage.save_text(folder / THRESHOLDS, json.dumps(content, indent=1) + "\n")
+        storage.save_text(folder / THRESHOLDS, json.dumps(content, indent=1) + "\n", contested=True)

@@ -1,7 +1,6 @@
 """Write a data set to one LMDB file, which opens at once and is easy to copy."""
 
 import argparse
-from pathlib import Path
 
 from psenet.errors import ConfigError
 from psenet.launcher.commands import options
@@ -11,7 +10,7 @@ from psenet.launcher.commands.output import notify, with_progress
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser)
     add = parser.add_argument
-    add("out", metavar="OUT.lmdb", type=Path, help="the file to write")
+    add("out", metavar="OUT.lmdb", type=options.path, help="the file to write")
     add("--split", choices=("train", "val", "test"), default="train", help="with a CONFIG: which; default: train")
     add("--overwrite", action="store_true", help="replace a pack that is already there")
 
@@ -22,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     from psenet.datasets.sources.pack import is_pack, write_pack
     from psenet.datasets.sources.skipping import Failures
 
-    out, key = arguments.out.expanduser(), f"data.{arguments.split}"
+    out, key = arguments.out, f"data.{arguments.split}"
     if not is_pack(out) or out.is_dir():
         raise ConfigError(f"{out}: a pack is one file, known by its suffix. Give a name that ends in .lmdb.")
     if out.exists() and not arguments.overwrite:

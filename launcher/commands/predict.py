@@ -23,7 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_model(parser)
     add("images", metavar="IMAGE", nargs="+", help="files, folders, or patterns such as 'scans/**/*.jpg'")
-    add("--out", metavar="DIR", type=Path, help=f"where to write; default with --draw or --format: {_DEFAULT_OUT}")
+    add(
+        "--out",
+        metavar="DIR",
+        type=options.path,
+        help=f"where to write; default with --draw or --format: {_DEFAULT_OUT}",
+    )
     add(
         "--format",
         choices=("icdar", "ppocrlabel"),
@@ -50,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.short_size is not None:
         check_short_size(arguments.short_size, "--short-size")
-    out = arguments.out.expanduser() if arguments.out else _DEFAULT_OUT if arguments.draw or arguments.format else None
+    out = arguments.out or (_DEFAULT_OUT if arguments.draw or arguments.format else None)
     paths = find_images(arguments.images, out)
     model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides, notify=notify)
     outputs = _open_outputs(arguments, out, paths) if out else []

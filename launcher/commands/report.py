@@ -4,15 +4,16 @@ import argparse
 from pathlib import Path
 
 from psenet.errors import ConfigError
+from psenet.launcher.commands import options
 from psenet.launcher.commands.output import notify
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", metavar="RUN_DIR", type=Path, nargs="+", help="a run folder, finished or not")
+    parser.add_argument("runs", metavar="RUN_DIR", type=options.path, nargs="+", help="a run folder, finished or not")
     parser.add_argument(
         "--out",
         metavar="FILE",
-        type=Path,
+        type=options.path,
         help="default: report.html in the run folder, or in the working folder for several runs",
     )
 
@@ -22,9 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
     from psenet.launcher.checkpoints.folder import RunFolder
     from psenet.launcher.watching.report import read_runs, render_page
 
-    folders = [folder.expanduser() for folder in arguments.runs]
-    runs = read_runs(folders)
-    out = (arguments.out or (folders[0] if len(runs) == 1 else Path())).expanduser()
+    runs = read_runs(arguments.runs)
+    out = arguments.out or (arguments.runs[0] if len(runs) == 1 else Path())
     if out.is_dir():
         out = RunFolder(out).report
     elif out.suffix.lower() not in (".html", ".htm"):  # a slip must not overwrite a checkpoint or labels
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     page = render_page(runs).encode(errors="backslashreplace")  # a file name need not be valid Unicode
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with storage.replacing(out) as file:
+        with storage.replacing(out, contested=True) as file:
             file.write(page)
     except OSError as error:
         raise ConfigError(f"{out}: cannot write there ({error.strerror}). Choose another place with --out.") from error

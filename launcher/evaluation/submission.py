@@ -37,7 +37,9 @@ def writing_results(path: Path, records: Records) -> Iterator[WriteResult]:
                 yield lambda index, polygons: archive.writestr(_entry_name(names[index]), format_result(polygons))
         else:
             path.mkdir(parents=True, exist_ok=True)
-            yield lambda index, polygons: storage.save_text(path / names[index], format_result(polygons))
+            yield lambda index, polygons: storage.save_text(
+                path / names[index], format_result(polygons), contested=True
+            )
     except OSError as error:
         raise ConfigError(
             f"test_cfg.result_path is {str(path)!r}, which cannot be written: {error.strerror or error}. "

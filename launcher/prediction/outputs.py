@@ -73,7 +73,7 @@ class LabelFile(Output):
     def add(self, prediction: Prediction) -> None:
         if not (target := self._target(prediction.path)).exists():
             with _writing(target):
-                storage.copy(prediction.path, target)  # not a link: PPOCRLabel turns pictures in place
+                storage.copy(prediction.path, target, contested=True)  # not a link: PPOCRLabel turns pictures in place
         words = [
             {"transcription": _UNREAD, "points": found.polygon.astype(int).tolist(), "difficult": False}
             for found in prediction.detections
@@ -95,7 +95,7 @@ class LabelFile(Output):
 
 
 def _write(path: Path, content: bytes) -> None:
-    with _writing(path), storage.replacing(path) as file:
+    with _writing(path), storage.replacing(path, contested=True) as file:
         file.write(content)
 
 
