@@ -20,6 +20,8 @@ class Problem:
     fatal: bool = True
 
     def __str__(self) -> str:
+        if self.line is None and self.message.startswith(f"{self.file}."):  # it names a key within the section
+            return self.message
         place = self.file if self.line is None else f"{self.file}:{self.line}"
         return f"{place}: {self.message}"
 

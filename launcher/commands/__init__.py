@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import psenet
 from psenet.errors import PSENetError
@@ -22,10 +23,20 @@ COMMANDS = {
 }
 
 
+class _CommandParser(argparse.ArgumentParser):
+    """Refuses unknown arguments itself. Left to the top parser, they come with its usage and not the command's."""
+
+    def parse_known_args(self, *args: Any, **options: Any) -> Any:
+        arguments, unknown = super().parse_known_args(*args, **options)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return arguments, unknown
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="psenet", description="Train PSENet text detectors with PaddlePaddle.")
     parser.add_argument("--version", action="version", version=psenet.__version__)
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=_CommandParser)
     for name, module in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(subparser)

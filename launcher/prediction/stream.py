@@ -41,7 +41,8 @@ def predict_files(predictor: Predictor, paths: Sequence[Path], upright: bool) ->
                 data = read_encoded(path)
                 image = decode_image(data, str(path), upright=upright)
             except DataError as error:
-                waiting.append(str(error))
+                missing = isinstance(error.__cause__, FileNotFoundError)  # a folder may as well have been meant
+                waiting.append(f"{path}: no such file or folder. Check the path." if missing else str(error))
             else:
                 waiting.append((path, image, upright and read_header(data, str(path)).orientation != 1))
                 yield image

@@ -119,3 +119,8 @@ def test_a_users_class_is_checked_without_paddle(tmp_path, python):
     output = python("-c", script, "check", TINY, "-o", "data.train={type: 'mine:Words'}").finish()
     assert "error: mine:Words[0]: loading it raised ZeroDivisionError" in output
     assert output.split()[-2:] == ["2", "False"]
+
+
+def test_an_error_about_a_key_names_its_section_once(tmp_path, capsys):
+    assert main(["check", str(tmp_path / "gone")]) == 2
+    assert capsys.readouterr().out.startswith(f"error: data.train.path: {tmp_path / 'gone'} does not exist.")

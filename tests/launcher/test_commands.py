@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from psenet.launcher.commands import main
+from psenet.launcher.commands import COMMANDS, main
 from tests.runs import TINY, column, linux_only, manifest, rows, snapshot, train_here
 
 LOG_LINE = (
@@ -158,3 +158,14 @@ def test_a_terminal_gets_a_progress_bar(python):
     assert re.search(r"Epoch 3/3.*loss \d\.\d{3}  lr \S+  [\d.]+ img/s  0:00:00 left", output)
     assert re.search(r"Step 12 of 12, [\d.]+ s each: data [\d.]+, compute [\d.]+, waiting for peers 0.00", output)
     assert not re.search(LOG_LINE, output)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_mistyped_flag_shows_its_commands_usage(capsys, name):
+    required = {"doctor": 0, "pack": 2, "score": 2, "predict": 2, "export": 2}.get(name, 1)
+    with pytest.raises(SystemExit) as stop:
+        main([name, *["x"] * required, "--nporcs"])
+    error = capsys.readouterr().err
+    assert stop.value.code == 2
+    assert error.startswith(f"usage: psenet {name} ")
+    assert error.endswith(f"psenet {name}: error: unrecognized arguments: --nporcs\n")

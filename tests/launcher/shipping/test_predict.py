@@ -161,3 +161,9 @@ def test_a_closed_pipe_ends_the_command_quietly(model, photos):
         done = subprocess.run(arguments, stdout=closed, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 141
     assert "BrokenPipe" not in done.stderr
+
+
+def test_a_mistyped_folder_is_not_called_an_image(command, model):
+    error = command("predict", model, "phtoos", code=2).err
+    assert error.startswith("phtoos: no such file or folder.")
+    assert "cannot read the image" not in error
