@@ -24,6 +24,11 @@ class Draft:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
+    def put(self, key: str, value: Any) -> None:
+        """Set a dotted key whose section is there."""
+        section, _, name = key.rpartition(".")
+        self.get(section)[name] = value
+
     def error(self, key: str, message: str) -> ConfigError:
         """An error at the place of `key`, or of the nearest section around it that has one."""
         while key and key not in self.places:

@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from psenet.configs.loader.auto import AUTO, STAND_INS, stand_in
 from psenet.configs.loader.draft import Draft
 from psenet.configs.schema import Config, Source
 from psenet.configs.schema.data import LOCATING_KEYS
@@ -21,16 +22,24 @@ class _Mismatch(Exception):
 
 
 def build(draft: Draft) -> Config:
-    return _build_section(Config, draft.values, "", draft)
+    auto = stand_in(draft)
+    return dataclasses.replace(_build_section(Config, draft.values, "", draft), auto=auto)
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(config: Config) -> dict[str, Any]:
     """Dicts and lists that `build` turns back into the same config."""
+    draft = Draft(_plain(config), "config")
+    for key in config.auto:
+        draft.put(key, AUTO)
+    return draft.values
+
+
+def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         names = _keys(type(value), value.type if isinstance(value, Source) else None)
-        plain = {name: to_plain(getattr(value, name)) for name in names}
+        plain = {name: _plain(getattr(value, name)) for name in names}
         return plain | dict(value.arguments) if isinstance(value, Source) else plain
-    return [to_plain(item) for item in value] if isinstance(value, tuple) else value
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
 def all_keys(section: type = Config, prefix: str = "") -> Iterator[str]:
@@ -44,7 +53,7 @@ def all_keys(section: type = Config, prefix: str = "") -> Iterator[str]:
 
 
 def _keys(section: type, source_type: Any = None) -> dict[str, dataclasses.Field[Any]]:
-    hidden = ("arguments", *LOCATING_KEYS) if _is_custom(source_type) else ("arguments",)
+    hidden = ("arguments", "auto", *(LOCATING_KEYS if _is_custom(source_type) else ()))
     return {field.name: field for field in dataclasses.fields(section) if field.name not in hidden}
 
 
@@ -131,7 +140,7 @@ def _describe(kind: Any) -> str:
 
 
 def _wrong_value(key: str, value: Any, kind: Any) -> str:
-    return f"{key} is {value!r}. Set it to {_describe(kind)}."
+    return f"{key} is {value!r}. Set it to {_describe(kind)}{f', or {AUTO!r}' * (key in STAND_INS)}."
 
 
 def _unknown_key(prefix: str, name: str, known: list[str]) -> str:

@@ -30,3 +30,5 @@ class Config:
     data: DataConfig
     train_cfg: TrainConfig
     test_cfg: TestConfig = TestConfig()
+    #: The keys that were given as `auto`. They hold stand-ins, which training replaces.
+    auto: tuple[str, ...] = ()

@@ -19,6 +19,8 @@ STAGE_CHANNELS: dict[str, tuple[int, int, int, int]] = {
 class BackboneConfig:
     type: Literal["tiny", "resnet18", "resnet34", "resnet50", "resnet101"]
     stem: Literal["deep", "classic"] = "deep"
+    #: `thin` puts one narrow block in the place of a ResNet's last stage, which holds most of its weights.
+    last_stage: Literal["full", "thin"] = "full"
     #: True for ImageNet weights, or the name of a Hugging Face repository, or a file.
     pretrained: bool | str = False
 
@@ -42,6 +44,8 @@ class TextLossConfig:
 class KernelLossConfig:
     type: Literal["DiceLoss"] = "DiceLoss"
     loss_weight: NonNegative = 0.3
+    #: Of a cross-entropy that keeps the smallest kernel out of the gaps between neighbouring words.
+    gap_weight: NonNegative = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """The `train_cfg` and `test_cfg` sections."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from psenet.configs.schema.ranges import (
     BelowOne,
@@ -11,6 +11,7 @@ from psenet.configs.schema.ranges import (
     NonNegative,
     Positive,
     PositiveInt,
+    Range,
     Seed,
 )
 
@@ -31,6 +32,8 @@ class TrainConfig:
     pretrain: str | None = None
     seed: Seed = 0
     freeze_bn: bool = False
+    #: How many of the backbone's parts do not train: the stem, and then its four stages.
+    freeze_stages: Annotated[int, Range("from 0 to 5", lambda value: 0 <= value <= 5)] = 0
     #: BatchNorm statistics over the global batch. GPUs only.
     sync_bn: bool = False
     #: Mixed precision; True means float16. GPUs only.

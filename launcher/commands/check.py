@@ -1,6 +1,7 @@
 """List every problem in a data set, with counts and text sizes."""
 
 import argparse
+import contextlib
 import json
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.samples < 1:
         raise ConfigError(f"--samples is {arguments.samples}. Set it to 1 or more.")
     config = options.load_source(arguments, arguments.data, arguments.val)
+    if config.auto:
+        from psenet.launcher.processes.placement import Placement
+        from psenet.launcher.training.fit import fit_config
+
+        with contextlib.suppress(InputError):  # the check itself lists every fault
+            config = fit_config(config, Placement("cpu", 1, 1, 1))
     data, seed = config.data, config.train_cfg.seed
     reports = check_fully(data, seed, with_progress)
     if train := reports[0].records:

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, load_with_data
+from psenet.configs.loader.auto import LAST_STAGE, auto_values
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
 from psenet.launcher.checkpoints.thresholds import read_thresholds
 from psenet.launcher.inference.export_manifest import MANIFEST, read_export
 from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime
-from psenet.launcher.inference.saved_model import open_model
+from psenet.launcher.inference.saved_model import SavedModel, open_model
 from psenet.launcher.inference.scaling import ShortSize
 from psenet.launcher.processes.placement import Placement, count_gpus, place, use_device
+from psenet.models.weights.fitting import last_stage_of
 
 _OWN_DATA = DataOptions()
 
@@ -69,15 +71,30 @@ def load_model(
     if not (config or saved.config):
         raise ConfigError(f"{model}: no config is saved with these weights. Give theirs with --config.")
     thresholds = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
-    loaded = _configure(config or saved.config, thresholds, overrides, data)
+    known: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
+    if config:
+        known |= _settled(load_config(config, overrides), saved, notify)
+    loaded = _configure(config or saved.config, known, overrides, data)
     eager = Eager(loaded.model, saved.weights, saved.source)
     return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
 
 
-def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:
-    settings: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
+def _settled(config: Config, saved: SavedModel, notify: Callable[[str], None]) -> dict[str, int | str]:
+    """The values of the config's `auto` keys that these weights were trained with, as far as that is known."""
+    if saved.config and config.auto:
+        return auto_values(config, load_config(saved.config))
+    if "data.train.short_size" in config.auto:
+        notify(
+            f"The config leaves short_size to training, so {_short_size(config)} is used. "
+            "Give the one that these weights were trained at with -o data.train.short_size=N."
+        )
+    return {LAST_STAGE: last_stage_of(saved.weights)} if LAST_STAGE in config.auto else {}
+
+
+def _configure(config: ConfigLike, known: Mapping[str, Any], overrides: Overrides, data: DataOptions) -> Config:
+    settings = dict(known)
     if data.test:  # a new test section would otherwise take training's size, and not the one that predict uses
-        settings["data.test.short_size"] = _short_size(load_config(config))
+        settings["data.test.short_size"] = _short_size(load_config(config, known))
     return load_with_data(config, _beneath(overrides, settings), data)
 
 

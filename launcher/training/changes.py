@@ -1,18 +1,16 @@
 """Compares a config with the one that a checkpoint was trained with."""
 
-import json
-from collections.abc import Iterator
-from typing import Any
-
-from psenet.configs.loader import load_config, to_plain
+from psenet.configs.loader import load_config
 from psenet.configs.schema import Config
 from psenet.errors import CheckpointError
 from psenet.launcher.checkpoints.checkpoint import MANIFEST, Checkpoint
+from psenet.launcher.checkpoints.flat_config import flat_config
 
 #: These decide which tensors there are.
 _ARCHITECTURE = (
     "model.backbone.type",
     "model.backbone.stem",
+    "model.backbone.last_stage",
     "model.detection_head.in_channels",
     "model.detection_head.hidden_dim",
     "model.detection_head.num_classes",
@@ -50,11 +48,3 @@ def allowed_changes(checkpoint: Checkpoint, config: Config, data_fingerprint: st
     if data_fingerprint != checkpoint.manifest.data_fingerprint:
         changes.append("the training data")
     return changes
-
-
-def flat_config(config: Config | dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    def walk(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in values.items():
-            yield from (walk(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)])
-
-    return walk(json.loads(json.dumps(to_plain(config), default=str)), "")

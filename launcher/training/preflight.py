@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from psenet.configs.loader.files import recipe_names
 from psenet.configs.schema import Config, ModelConfig, Section
 from psenet.configs.schema.data import HOLDOUT
 from psenet.datasets.checking import batch_shortfall, check_quickly
@@ -13,7 +14,7 @@ from psenet.datasets.loading.training import sample_bytes
 from psenet.datasets.problems import way_out
 from psenet.datasets.records import Records
 from psenet.datasets.sources import SPLITS, open_split
-from psenet.errors import ConfigError, DataError, InputError
+from psenet.errors import CheckpointError, ConfigError, DataError, InputError
 from psenet.launcher.checkpoints.checkpoint import Arrays
 from psenet.launcher.evaluation.splits import is_test_data
 from psenet.launcher.inference.saved_model import open_model
@@ -131,7 +132,13 @@ def initial_weights(config: Config, shapes: dict[str, Shape], notify: Notify) ->
     """What a fresh run starts from. Only the parent downloads, as ranks lose the proxy settings."""
     arrays: Arrays = {}
     if pretrain := config.train_cfg.pretrain:
-        model = open_model(Path(pretrain).expanduser(), notify)
+        if not (path := Path(pretrain).expanduser()).exists():
+            recipe = f"Run `psenet train {path.name}` first, or set" if path.name in recipe_names() else "Set"
+            raise CheckpointError(
+                f"train_cfg.pretrain is {pretrain}, which does not exist. "
+                f"{recipe} it to a run folder or a .pdparams file."
+            )
+        model = open_model(path, notify)
         fit = fit_weights(shapes, model.weights, str(model.source))
         notify(fit.report())
         arrays = fit.arrays

@@ -50,6 +50,11 @@ def idle_outcome(job: Job) -> Outcome | None:
 def _start_fresh(request: Request, notify: Notify) -> None:
     shapes = model_shapes(request.config.model)
     folder, weights = request.folder, initial_weights(request.config, shapes, notify)
+    if (frozen := request.config.train_cfg.freeze_stages) and next(iter(shapes)) not in weights:
+        notify(
+            f"Warning: train_cfg.freeze_stages is {frozen}, but the backbone's first layer starts fresh, and would "
+            "stay random. Set it to 0."
+        )
     _require_room(request, shapes, epochs_done=0)
     folder.clear()
     if weights:

@@ -1,6 +1,9 @@
 """PSENet's loss: Dice on the text with hard negative mining, and Dice on each kernel within the text.
 
-It has two forms, which tests hold to each other. `dense` is the definition, as tensor expressions that never
+Dice counts areas, so it hardly minds a thin bridge between two words, which costs both of them. `gap_weight` adds
+a cross-entropy on the pixels that lie between neighbouring kernels.
+
+The loss has two forms, which tests hold to each other. `dense` is the definition, as tensor expressions that never
 wait for the device. `sparse` is for CPUs, and visits only the pixels that count.
 """
 
@@ -27,10 +30,14 @@ def pse_loss(logits: paddle.Tensor, masks: paddle.Tensor, config: HeadConfig) ->
     A sample with a NaN among its logits gets a NaN loss.
     """
     form = sparse if sparse.applies(logits, masks) else dense
-    dice, iou = form.dice_and_iou(logits.astype("float32"), masks)
+    logits = logits.astype("float32")
+    dice, iou = form.dice_and_iou(logits, masks)
+    kernels = dice[:, 1:].mean(axis=1) * config.loss_kernel.loss_weight
+    if config.loss_kernel.gap_weight:
+        kernels = kernels + form.gap_loss(logits, masks) * config.loss_kernel.gap_weight
     return Losses(
         text=dice[:, 0] * config.loss_text.loss_weight,
-        kernels=dice[:, 1:].mean(axis=1) * config.loss_kernel.loss_weight,
+        kernels=kernels,
         iou_text=iou[:, 0],
         iou_kernel=iou[:, 1],
     )

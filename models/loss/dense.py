@@ -8,6 +8,8 @@ from psenet.models.network.upsampling import upsample_like
 
 NEGATIVES_PER_POSITIVE = 3
 DICE_SMOOTHING = 0.002
+#: A gap is what a square of this side cannot reach between kernels. It is about the height of a word.
+GAP_PIXELS = 25
 _BISECTIONS = 32  # narrows the logits' range to less than float32 resolves at its ends
 
 
@@ -27,6 +29,21 @@ def dice_and_iou(logits: paddle.Tensor, masks: paddle.Tensor) -> tuple[paddle.Te
 
     ious = [_iou(scores[:, :1], text, training), _iou(scores[:, -1:], targets[:, -1:], kernel_mask)]
     return dice, paddle.concat(ious, axis=1)
+
+
+def gap_loss(logits: paddle.Tensor, masks: paddle.Tensor) -> paddle.Tensor:
+    """The smallest kernel's cross-entropy in the gaps (N,), divided by the area of the text and of the gaps."""
+    training, targets = unpack_masks(masks, logits.shape[1])
+    text, kernel = targets[:, :1], targets[:, -1:]
+    closed = 1 - _dilate(1 - _dilate(kernel, outside=0), outside=1)
+    gaps = closed * (1 - kernel) * training
+    area = (text * training + gaps).sum([1, 2, 3]).clip(min=1)
+    return (F.softplus(upsample_like(logits[:, -1:], masks)) * gaps).sum([1, 2, 3]) / area
+
+
+def _dilate(mask: paddle.Tensor, outside: float) -> paddle.Tensor:
+    padded = F.pad(mask, [GAP_PIXELS // 2] * 4, value=outside)
+    return F.max_pool2d(F.max_pool2d(padded, (1, GAP_PIXELS), stride=1), (GAP_PIXELS, 1), stride=1)
 
 
 def _mine(scores: paddle.Tensor, text: paddle.Tensor, training: paddle.Tensor) -> paddle.Tensor:

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import paddle
 
-from psenet.models.loss.dense import DICE_SMOOTHING, NEGATIVES_PER_POSITIVE
+from psenet.models.loss.dense import DICE_SMOOTHING, GAP_PIXELS, NEGATIVES_PER_POSITIVE
 
 _STRIDE = 4
 #: What one logit contributes, along an axis, to the eight upsampled pixels around it.
@@ -26,6 +26,13 @@ def dice_and_iou(logits: paddle.Tensor, masks: paddle.Tensor) -> tuple[paddle.Te
     samples = map(_evaluate, logits.numpy(), masks.numpy())
     dice, gradient, iou = (np.array(values, np.float32) for values in zip(*samples, strict=True))
     return _KnownGradient.apply(logits, dice, gradient), paddle.to_tensor(iou, place=logits.place)
+
+
+def gap_loss(logits: paddle.Tensor, masks: paddle.Tensor) -> paddle.Tensor:
+    """The smallest kernel's cross-entropy in the gaps (N,), divided by the area of the text and of the gaps."""
+    samples = map(_evaluate_gaps, logits.numpy(), masks.numpy())
+    loss, gradient = (np.array(values, np.float32)[:, None] for values in zip(*samples, strict=True))
+    return _KnownGradient.apply(logits[:, -1:], loss, gradient)[:, 0]
 
 
 class _KnownGradient(paddle.autograd.PyLayer):
@@ -65,6 +72,21 @@ def _evaluate(logits: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.nda
     return dice, gradient, [_iou((text_scores > 0)[training], text[training]), _iou(scores > 0, kernel)]
 
 
+def _evaluate_gaps(logits: np.ndarray, masks: np.ndarray) -> tuple[float, np.ndarray]:
+    """One sample's gap loss, and its gradient (h, w) for the smallest kernel."""
+    training, text, kernel = (_bit(masks, bit) for bit in (0, 1, len(logits)))
+    square = np.ones((GAP_PIXELS, GAP_PIXELS), np.uint8)
+    closed = cv2.morphologyEx(kernel.view(np.uint8), cv2.MORPH_CLOSE, square, borderValue=0)
+    pixels = np.flatnonzero((closed > kernel) & training)
+    area = max(int(np.count_nonzero(text & training)) + len(pixels), 1)
+    scores = _upsample(logits[-1])[pixels]
+    return float(np.logaddexp(0, scores).sum()) / area, _pull_back(_sigmoid(scores) / area, pixels, masks.shape[1:])
+
+
+def _sigmoid(scores: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-scores.clip(min=-30)))  # clipped against overflow and slow denormals
+
+
 def _bit(planes: np.ndarray, bit: int) -> np.ndarray:
     return planes[bit // 8] & (1 << bit % 8) != 0
 
@@ -95,8 +117,7 @@ def _mine(scores: np.ndarray, text: np.ndarray, training: np.ndarray) -> np.ndar
 
 def _dice(scores: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray]:
     """The Dice loss of logits (n,) against a boolean target (n,), and its slope for each logit."""
-    predicted = 1 / (1 + np.exp(-scores.clip(min=-30)))  # clipped against overflow and slow denormals
-    wanted = target.astype(np.float32)
+    predicted, wanted = _sigmoid(scores), target.astype(np.float32)
     total = float(np.square(predicted).sum()) + int(np.count_nonzero(target)) + DICE_SMOOTHING
     agreement = 2 * float((predicted * wanted).sum()) / total
     return 1 - agreement, (agreement * predicted - wanted) * predicted * (1 - predicted) * (2 / total)

@@ -3,13 +3,10 @@
 import paddle
 from paddle import nn
 
-from psenet.configs.schema import STAGE_CHANNELS, ModelConfig
+from psenet.configs.schema import ModelConfig
 from psenet.models.network.backbones import build_backbone
 from psenet.models.network.fpn import FPN
 from psenet.models.network.head import Head
-from psenet.models.network.layers import freeze_batch_norm
-
-__all__ = ["PSENet", "freeze_batch_norm"]
 
 
 class PSENet(nn.Layer):
@@ -19,7 +16,7 @@ class PSENet(nn.Layer):
         super().__init__()
         head = config.detection_head
         self.backbone = build_backbone(config.backbone)
-        self.fpn = FPN(STAGE_CHANNELS[config.backbone.type], head.in_channels // 4)
+        self.fpn = FPN(self.backbone.channels, head.in_channels // 4)
         self.det_head = Head(head.in_channels, head.hidden_dim, head.num_classes)
 
     def forward(self, images: paddle.Tensor) -> paddle.Tensor:

@@ -1,4 +1,7 @@
-"""Backbones map images (N, 3, H, W) to four feature maps, at strides 4, 8, 16 and 32."""
+"""Backbones map images (N, 3, H, W) to four feature maps, at strides 4, 8, 16 and 32.
+
+Each has the `channels` of those maps, and its `parts` in order: the stem and the four stages.
+"""
 
 from itertools import pairwise
 
@@ -7,7 +10,9 @@ from paddle import nn
 from paddle.nn import functional as F
 
 from psenet.configs.schema import STAGE_CHANNELS, BackboneConfig
-from psenet.models.network.layers import ConvBlock, ResNetConv, relu
+from psenet.models.network.layers import Conv, ConvBlock, ResNetConv, relu
+
+_THIN_CHANNELS = 96
 
 
 def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
@@ -19,8 +24,8 @@ def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
 class BasicBlock(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = ResNetConv(inputs, outputs, 3, stride), nn.BatchNorm2D(outputs)
-        self.conv2, self.bn2 = ResNetConv(outputs, outputs, 3), nn.BatchNorm2D(outputs)
+        self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride), nn.BatchNorm2D(outputs)
+        self.conv2, self.bn2 = Conv(outputs, outputs, 3), nn.BatchNorm2D(outputs)
         self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
@@ -43,6 +48,10 @@ class Bottleneck(nn.Layer):
         return relu(self.bn3(self.conv3(y)), plus=self.downsample(x))
 
 
+def _stage(block: type[nn.Layer], depth: int, inputs: int, outputs: int, stride: int = 2) -> nn.Layer:
+    return nn.Sequential(block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1)))
+
+
 _RESNETS = {
     "resnet18": (BasicBlock, (2, 2, 2, 2)),
     "resnet34": (BasicBlock, (3, 4, 6, 3)),
@@ -63,11 +72,17 @@ class ResNet(nn.Layer):
             self.conv3, self.bn3 = ResNetConv(64, 128, 3), nn.BatchNorm2D(128)
 
         block, depths = _RESNETS[config.type]
-        channels = (128 if self.deep_stem else 64, *STAGE_CHANNELS[config.type])
-        self.layer1, self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1)))
-            for (inputs, outputs), depth, stride in zip(pairwise(channels), depths, (1, 2, 2, 2), strict=True)
-        )
+        self.channels = STAGE_CHANNELS[config.type]
+        self.layer1 = _stage(block, depths[0], 128 if self.deep_stem else 64, self.channels[0], stride=1)
+        self.layer2 = _stage(block, depths[1], *self.channels[0:2])
+        self.layer3 = _stage(block, depths[2], *self.channels[1:3])
+        if config.last_stage == "thin":
+            self.channels, block, depths = (*self.channels[:3], _THIN_CHANNELS), BasicBlock, (*depths[:3], 1)
+        self.layer4 = _stage(block, depths[3], *self.channels[2:4])
+
+    def parts(self) -> list[nn.Layer]:
+        *stem, first, second, third, fourth = self.children()
+        return [nn.LayerList(stem), first, second, third, fourth]
 
     def forward(self, images: paddle.Tensor) -> list[paddle.Tensor]:
         x = relu(self.bn1(self.conv1(images)))
@@ -87,11 +102,15 @@ class Tiny(nn.Layer):
 
     def __init__(self) -> None:
         super().__init__()
+        self.channels = STAGE_CHANNELS["tiny"]
         self.stem = ConvBlock(3, self.STEM_CHANNELS, 3, stride=2)
         self.stages = nn.LayerList(
             nn.Sequential(ConvBlock(inputs, outputs, 3, stride=2), ConvBlock(outputs, outputs, 3))
-            for inputs, outputs in pairwise((self.STEM_CHANNELS, *STAGE_CHANNELS["tiny"]))
+            for inputs, outputs in pairwise((self.STEM_CHANNELS, *self.channels))
         )
+
+    def parts(self) -> list[nn.Layer]:
+        return [self.stem, *self.stages]
 
     def forward(self, images: paddle.Tensor) -> list[paddle.Tensor]:
         x = self.stem(images)

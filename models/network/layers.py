@@ -31,7 +31,8 @@ class Conv(nn.Conv2D):
 
 
 class ResNetConv(Conv):
-    """Trains in Paddle's own form: dozens of batch statistics after it would magnify Winograd's rounding."""
+    """For the deep ResNets. It trains in Paddle's own form, as their dozens of batch statistics would magnify
+    Winograd's rounding."""
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         return nn.Conv2D.forward(self, x) if self.training else Conv.forward(self, x)
@@ -62,14 +63,3 @@ class ConvBlock(nn.Layer):
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         return relu(self.bn(self.conv(x)))
-
-
-def freeze_batch_norm(model: nn.Layer) -> None:
-    """Make every BatchNorm a fixed affine map of its stored statistics, in training mode too.
-
-    Call this before building the optimizer or `DataParallel`, which note the parameters that train.
-    """
-    for layer in model.sublayers(include_self=True):
-        if isinstance(layer, nn.BatchNorm2D):
-            layer._use_global_stats = True  # Paddle offers this switch only in the constructor
-            layer.weight.stop_gradient = layer.bias.stop_gradient = True

@@ -92,7 +92,7 @@ def test_overrides_are_typed(override, key, value):
     [
         ("train_cfg.epochs=3", "unknown key train_cfg.epochs. Did you mean train_cfg.epoch?"),
         ("batch_size=3", "Did you mean data.batch_size?"),
-        ("train_cfg.epoch=many", "train_cfg.epoch is 'many'. Set it to a whole number of 1 or more."),
+        ("train_cfg.epoch=many", "train_cfg.epoch is 'many'. Set it to a whole number of 1 or more, or 'auto'."),
         ("train_cfg.epoch=True", "train_cfg.epoch is True"),
         ("train_cfg.lr=nan", "train_cfg.lr is 'nan'"),
         ("train_cfg.schedule=cosine", "'cosine'. Set it to 'polylr', or a list"),

@@ -148,7 +148,7 @@ def test_a_recipe_takes_a_step_on_its_data_at_the_default_place(name, workplace,
 def test_a_twin_names_the_run_that_it_lacks(workplace, tmp_path, monkeypatch):
     shutil.copytree(workplace / "data", tmp_path / "data")
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(InputError, match=r"checkpoints.psenet_r50_synth"):
+    with pytest.raises(InputError, match=r"train_cfg.pretrain is checkpoints.*psenet train psenet_r50_synth"):
         train_here(tmp_path / "run", *SMALL, config="psenet_r50_tt_finetune", stop_after=1)
 
 

@@ -74,6 +74,18 @@ def test_clipping_scales_the_update_to_the_given_norm():
     np.testing.assert_allclose(clipped.weights() - before, expected, atol=1e-7, rtol=1e-3)
 
 
+def test_frozen_stages_keep_their_weights_and_statistics_and_the_rest_trains():
+    steps = Steps("train_cfg.freeze_bn=False", "train_cfg.freeze_stages=2")
+    before = steps.trainer.state().weights
+    steps.take(0)
+    after = steps.trainer.state()
+    frozen = {key for key in before if key.startswith(("backbone.stem.", "backbone.stages.0."))}
+    assert {key for key in before if np.array_equal(before[key], after.weights[key])} - {
+        "det_head.conv1.bias"
+    } == frozen
+    assert not frozen & {key.partition("/")[0] for key in after.optimizer}
+
+
 def test_sgd_has_the_originals_weight_decay():
     sgd = ["train_cfg.optimizer=SGD", "train_cfg.lr=1"]
     default, without = Steps(*sgd), Steps(*sgd, "train_cfg.weight_decay=0")

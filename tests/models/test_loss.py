@@ -104,3 +104,45 @@ def test_losses_are_weighted_for_each_sample_and_ious_carry_no_gradient(size):
     np.testing.assert_allclose([value.numpy() for value in losses], wanted, atol=1e-4)
     assert [value.stop_gradient for value in losses] == [False, False, True, True]
     assert {value.dtype for value in losses} == {paddle.float32}
+
+
+def two_words(distance):
+    """Bit planes for two maps: two 40x20 words side by side, whose 30x10 kernels are `distance` apart."""
+    planes = np.zeros((1, 3, 64, 160), bool)
+    planes[:, 0] = True
+    for left in (20, 50 + distance):
+        planes[:, 1, 20:40, left - 5 : left + 35] = planes[:, 2, 25:35, left : left + 30] = True
+    return planes
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("distance", "ignored", "gap"), [(14, False, 140), (24, False, 240), (25, False, 0), (14, True, 0)]
+)
+def test_the_gap_loss_counts_the_pixels_between_near_kernels(form, distance, ignored, gap):
+    planes = two_words(distance)
+    planes[:, 0, :, 45:] = not ignored
+    loss = form.gap_loss(paddle.full([1, 2, 16, 40], 2.0), pack(planes))
+    assert loss.item() == pytest.approx(np.log1p(np.exp(2)) * gap / (2 * 40 * 20 + gap), rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_both_forms_of_the_gap_loss_agree_in_value_and_gradient(seed):
+    logits, planes = batch(seed, maps=2 + 3 * seed, size=(48, 64))
+    planes[:, -1] &= np.random.default_rng(seed).random(planes[:, -1].shape) < 0.2
+
+    def outcome(form):
+        x = paddle.to_tensor(logits, stop_gradient=False)
+        loss = form.gap_loss(x, pack(planes))
+        loss.backward(paddle.to_tensor([1.0, 2.0, 3.0, 4.0]))
+        return loss.numpy(), x.grad.numpy()
+
+    for found, wanted in zip(outcome(sparse), outcome(dense), strict=True):
+        assert wanted.any()
+        np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
+
+
+def test_the_gap_weight_adds_to_the_kernels_loss():
+    logits, masks = paddle.zeros([1, 2, 16, 40]), pack(two_words(14))
+    plain, weighted = (pse_loss(logits, masks, HeadConfig(loss_kernel=KernelLossConfig(gap_weight=w))) for w in (0, 3))
+    assert (weighted.kernels - plain.kernels).item() == pytest.approx(3 * np.log(2) * 140 / 1740, rel=1e-4)

@@ -9,14 +9,16 @@ from paddle.nn import functional as F
 
 from psenet.configs.schema import BackboneConfig, HeadConfig, ModelConfig
 from psenet.models.loss import pse_loss
-from psenet.models.network import PSENet, freeze_batch_norm
+from psenet.models.network import PSENet
 from psenet.models.network.head import convolve_by_level, convolve_joined
+from psenet.models.network.modes import freeze, freeze_batch_norm, synchronise_batch_norm
 from psenet.models.network.upsampling import upsample_like
+from psenet.models.weights.fitting import last_stage_of
 
 
-def build(backbone="tiny", stem="classic"):
-    head = HeadConfig(in_channels=32, hidden_dim=8)
-    return PSENet(ModelConfig(backbone=BackboneConfig(type=backbone, stem=stem), detection_head=head))
+def build(backbone="tiny", stem="classic", last_stage="full"):
+    config = BackboneConfig(type=backbone, stem=stem, last_stage=last_stage)
+    return PSENet(ModelConfig(backbone=config, detection_head=HeadConfig(in_channels=32, hidden_dim=8)))
 
 
 def variable(rng, *shape):
@@ -74,6 +76,37 @@ def test_classic_resnets_have_their_published_size(backbone, published):
     size = sum(np.prod(value.shape) for key, value in parameters if "._" not in key)
     classifier = 1000 * (513 if backbone == "resnet34" else 2049)
     assert size + classifier == published
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
+def test_a_thin_last_stage_changes_nothing_before_it_and_shows_in_the_weights(backbone):
+    with paddle.LazyGuard():
+        full, thin = (
+            {key: tuple(value.shape) for key, value in build(backbone, last_stage=stage).state_dict().items()}
+            for stage in ("full", "thin")
+        )
+    assert {key.split(".")[1] for key, _ in full.items() ^ thin.items()} == {"layer4", "toplayer_"}
+    assert sum(map(np.prod, thin.values())) < 0.45 * sum(map(np.prod, full.values()))
+    assert (last_stage_of(full), last_stage_of(thin)) == ("full", "thin")
+
+
+@pytest.mark.parametrize(("backbone", "stem"), [("tiny", "deep"), ("resnet18", "deep"), ("resnet18", "classic")])
+def test_the_five_parts_of_a_backbone_are_all_of_it_in_order(backbone, stem):
+    with paddle.LazyGuard():
+        layer = build(backbone, stem).backbone
+    assert len(layer.parts()) == 5
+    assert [p.name for part in layer.parts() for p in part.parameters()] == [p.name for p in layer.parameters()]
+
+
+def test_synchronising_keeps_the_weights_and_leaves_frozen_layers_frozen():
+    model = build()
+    freeze(model.backbone.stem)
+    before = model.state_dict()
+    synchronise_batch_norm(model)
+    plain = [name for name, layer in model.named_sublayers() if type(layer) is nn.BatchNorm2D]
+    assert plain == ["backbone.stem.bn"]
+    assert isinstance(model.det_head.bn1, nn.SyncBatchNorm)
+    assert [(key, id(value)) for key, value in model.state_dict().items()] == [(k, id(v)) for k, v in before.items()]
 
 
 def test_fresh_weights_follow_from_the_seed():

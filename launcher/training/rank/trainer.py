@@ -17,7 +17,8 @@ from psenet.launcher.training.rank.optimizer import Optimizer
 from psenet.launcher.training.schedule import Position, learning_rate
 from psenet.models.batches import normalise
 from psenet.models.loss import pse_loss
-from psenet.models.network import PSENet, freeze_batch_norm
+from psenet.models.network import PSENet
+from psenet.models.network.modes import freeze, freeze_batch_norm, synchronise_batch_norm
 
 _METERS = ("loss_text", "loss_kernel", "iou_text", "iou_kernel")
 
@@ -38,10 +39,12 @@ class Trainer:
         self._config, self._group, self._overlap = config, group, overlap
         paddle.seed(options.seed)
         self.model = PSENet(config.model)
+        for part in self.model.backbone.parts()[: options.freeze_stages]:
+            freeze(part)
         if options.freeze_bn:
             freeze_batch_norm(self.model)
-        elif options.sync_bn and paddle.get_device() != "cpu" and group.size > 1:
-            self.model = paddle.nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+        if options.sync_bn and paddle.get_device() != "cpu" and group.size > 1:
+            synchronise_batch_norm(self.model)
         weights = self.model.state_dict()
         for key, array in (start.weights if start else {}).items():
             weights[key].set_value(array)
@@ -54,8 +57,8 @@ class Trainer:
         self._average = MovingAverage(weights, options.ema) if options.ema else None
         self._stateful = [part for part in (self._optimizer, self._scaler, self._average) if part]
         if start and start.optimizer:
-            for part in self._stateful:
-                part.restore(start.optimizer)
+            for holder in self._stateful:
+                holder.restore(start.optimizer)
 
     def state(self) -> State:
         return State(

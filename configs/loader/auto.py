@@ -1,0 +1,40 @@
+"""The keys that may be `auto`, which training fits to the data and the machine before it starts."""
+
+from operator import attrgetter
+
+from psenet.configs.loader.draft import Draft
+from psenet.configs.schema import Config
+
+AUTO = "auto"
+LAST_STAGE = "model.backbone.last_stage"
+#: What each key holds until then, and wherever there is nothing to fit it to.
+STAND_INS: dict[str, int | str] = {
+    LAST_STAGE: "full",
+    "data.train.short_size": 736,
+    "data.val.short_size": 736,
+    "data.test.short_size": 736,
+    "data.train.img_size": 256,
+    "train_cfg.epoch": 20,
+    "train_cfg.eval_every": 4,
+    "train_cfg.freeze_stages": 0,
+}
+
+
+def stand_in(draft: Draft) -> tuple[str, ...]:
+    """Replace each `auto`, so that the rest of psenet sees only plain values. Returns their keys."""
+    keys = tuple(key for key in STAND_INS if draft.get(key) == AUTO)
+    for key in keys:
+        draft.put(key, STAND_INS[key])
+    return keys
+
+
+def auto_values(config: Config, source: Config) -> dict[str, int | str]:
+    """What `source` has for the `auto` keys of `config`."""
+    return {key: value_at(source, key) for key in config.auto}
+
+
+def value_at(config: Config, key: str) -> int | str:
+    """The value of one of those keys. An evaluation split that is not there has the size of training's."""
+    if key.endswith(".short_size"):
+        return (getattr(config.data, key.split(".")[1]) or config.data.train).short_size
+    return attrgetter(key)(config)
