@@ -94,7 +94,7 @@ PUBLISHED = {
 def write_data(data):
     for position, (root, image, labels, format) in enumerate(SPLITS, 1):
         (data / root / labels).parent.mkdir(parents=True)
-        for number in range(IMAGES):
+        for number in range(IMAGES - position % 2):  # else a test split would pass for a copy of the training one
             write_image(data / root / image.format(number), seed=position * IMAGES + number)
             (data / root / labels.format(number)).write_bytes(label_file(format)[1])
     names = [f"{number + 1}/ballet_{number}_0.jpg" for number in range(IMAGES)]

@@ -33,7 +33,7 @@ def fitted(folder, *overrides, placement=TWO_CORES):
 
 
 @pytest.mark.parametrize(
-    ("height", "size"), [(15, (400, 600)), (60, (600, 400)), (20, (1500, 2000)), (150, (900, 900))]
+    ("height", "size"), [(15, (400, 600)), (60, (600, 400)), (20, (1500, 2000)), (100, (900, 900))]
 )
 def test_words_of_any_size_are_scaled_to_about_the_same_height(tmp_path, height, size):
     config = fitted(labelled(tmp_path, height, 2 * height, size))
