@@ -12,7 +12,7 @@ from psenet.configs.schema import BackboneConfig
 from psenet.errors import CheckpointError, ConfigError, InputError
 from psenet.models.weights import hub
 from psenet.models.weights.files import read_weights
-from psenet.models.weights.fitting import Fit, Shape, fit_weights
+from psenet.models.weights.fitting import Fit, Shape, fit_weights, last_stage_of
 
 _PREFIX = "backbone."
 _DEEP_STEM_REPOSITORIES = {"resnet50": "timm/resnet50s.gluon_in1k", "resnet101": "timm/resnet101s.gluon_in1k"}
@@ -32,7 +32,10 @@ def fit_backbone(config: BackboneConfig, shapes: Mapping[str, Shape]) -> Fit:
     """Fetch what `config.pretrained` names, and fit it to the backbone among a whole PSENet's `shapes`."""
     source, path = _named(config.pretrained) if isinstance(config.pretrained, str) else _default(config)
     wanted = {key: shape for key, shape in shapes.items() if key.startswith(_PREFIX)}
-    fit = _without_orphans(fit_weights(wanted, _rename(read_weights(path)), source))
+    weights = _rename(read_weights(path))
+    if config.last_stage == "thin" and last_stage_of(weights) == "full":  # a choice, and so no misfit to report
+        weights = {key: array for key, array in weights.items() if not key.startswith(f"{_PREFIX}layer4.")}
+    fit = _without_orphans(fit_weights(wanted, weights, source))
     if not fit.arrays:
         raise CheckpointError(
             f"{source}: none of its convolutions fits a {config.type}. Set model.backbone.type to match it."

@@ -21,9 +21,9 @@ from psenet.models.weights.imagenet import fit_backbone
 
 
 @cache
-def shapes(backbone, stem):
+def shapes(backbone, stem, last_stage="full"):
     with paddle.LazyGuard():
-        model = PSENet(ModelConfig(backbone=BackboneConfig(type=backbone, stem=stem)))
+        model = PSENet(ModelConfig(backbone=BackboneConfig(type=backbone, stem=stem, last_stage=last_stage)))
     return {key: tuple(value.shape) for key, value in model.state_dict().items()}
 
 
@@ -208,3 +208,13 @@ def test_cached_copies_work_offline_and_the_deep_stem_is_preferred(tmp_path, emp
         safetensors.numpy.save_file(weights, folder / "snapshots" / revision / "model.safetensors")
     report = report_for_deep_resnet50(tmp_path, empty_hub, offline=True)
     assert report == f"Loaded 1 of 1 tensors from timm/{cached[0]}.\n"
+
+
+@pytest.mark.parametrize(("source", "fresh"), [("full", {"layer4"}), ("thin", set())])
+def test_a_thin_last_stage_starts_fresh_without_complaint_unless_the_weights_have_one(tmp_path, source, fresh):
+    path = tmp_path / "weights.pdparams"
+    save(path, {key: np.ones(shape, np.float32) for key, shape in shapes("resnet18", "classic", source).items()})
+    config = BackboneConfig(type="resnet18", stem="classic", last_stage="thin", pretrained=str(path))
+    result = fit_backbone(config, shapes("resnet18", "classic", "thin"))
+    assert {key.split(".")[1] for key in result.missing} == fresh
+    assert result.mismatched == result.unused == ()
