@@ -19,7 +19,7 @@ from psenet.datasets.loading.lifeline import STOP_SIGNALS
 from psenet.errors import InputError
 from psenet.launcher.processes import preload  # noqa: F401
 
-_QUIET = "ignore:No ccache found,ignore:resource_tracker"
+_QUIET = "ignore:No ccache found,ignore:resource_tracker,ignore:You are using GPU version Paddle"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
