@@ -1,9 +1,18 @@
-"""For your own labels: `psenet train finetune --data PATH`. It is `ic15_cpu`, fitted to the data and the machine."""
+"""For your own labels: `psenet train finetune --data PATH`. A ResNet-18 from ImageNet, fitted to data and machine."""
 
-_base_ = "ic15_cpu.py"
-model = dict(backbone=dict(last_stage="auto"))
-data = dict(
-    train=dict(type="TextDataset", short_size="auto", img_size="auto", holdout=0.15, min_epoch_size=400),
-    test=None,
+model = dict(
+    backbone=dict(type="resnet18", stem="classic", last_stage="auto", pretrained=True),
+    detection_head=dict(
+        in_channels=192,
+        hidden_dim=48,
+        loss_text=dict(loss_weight=0.5),
+        loss_kernel=dict(loss_weight=0.5, gap_weight=0.2),
+    ),
 )
-train_cfg = dict(epoch="auto", eval_every="auto", freeze_stages="auto")
+data = dict(
+    batch_size=8,
+    train=dict(type="TextDataset", short_size="auto", img_size="auto", word_crops=1, holdout=0.15, min_epoch_size=400),
+)
+train_cfg = dict(
+    epoch="auto", lr=3e-3, warmup_steps=30, freeze_stages="auto", ema=0.99, eval_every="auto", tune_thresholds=True
+)

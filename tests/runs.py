@@ -17,7 +17,7 @@ from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.launcher.checkpoints.metrics import read_rows
 from psenet.launcher.processes.link import Link
 from psenet.launcher.processes.placement import Placement
-from psenet.launcher.training.fit import fit_request
+from psenet.launcher.training.fit import choose_values, with_values
 from psenet.launcher.training.job import Request
 from psenet.launcher.training.origin import check_resume_option
 from psenet.launcher.training.preflight import inspect_data, plan_for
@@ -107,7 +107,7 @@ def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, s
     folder.mkdir(parents=True, exist_ok=True)
     placement, link = Placement("cpu", 1, 1, 1), Link(0, partial(_keep_notice, said))
     if request.config.auto:
-        request = fit_request(request, placement, said.append)
+        request = with_values(request, choose_values(request, placement, said.append))
     data, loading = inspect_data(request.config, said.append), plan_for(request.config, placement, said.append)
     job = open_job(request, data, loading, said.append)
     outcome = idle_outcome(job) or train_rank(job, link, Group(link, placement))

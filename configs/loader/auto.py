@@ -1,12 +1,13 @@
 """The keys that may be `auto`, which training fits to the data and the machine before it starts."""
 
 from operator import attrgetter
+from typing import Any
 
 from psenet.configs.loader.draft import Draft
 from psenet.configs.schema import Config
 
 AUTO = "auto"
-LAST_STAGE = "model.backbone.last_stage"
+LAST_STAGE, FREEZE_STAGES = "model.backbone.last_stage", "train_cfg.freeze_stages"
 #: What each key holds until then, and wherever there is nothing to fit it to.
 STAND_INS: dict[str, int | str] = {
     LAST_STAGE: "full",
@@ -16,7 +17,7 @@ STAND_INS: dict[str, int | str] = {
     "data.train.img_size": 256,
     "train_cfg.epoch": 20,
     "train_cfg.eval_every": 4,
-    "train_cfg.freeze_stages": 0,
+    FREEZE_STAGES: 0,
 }
 
 
@@ -33,8 +34,8 @@ def auto_values(config: Config, source: Config) -> dict[str, int | str]:
     return {key: value_at(source, key) for key in config.auto}
 
 
-def value_at(config: Config, key: str) -> int | str:
-    """The value of one of those keys. An evaluation split that is not there has the size of training's."""
+def value_at(config: Config, key: str) -> Any:
+    """The value at a dotted key. An evaluation split that is not there has the size of training's."""
     if key.endswith(".short_size"):
         return (getattr(config.data, key.split(".")[1]) or config.data.train).short_size
     return attrgetter(key)(config)

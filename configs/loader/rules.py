@@ -77,8 +77,8 @@ def check_agreement(config: Config, draft: Draft) -> None:
 
 def _check_model(config: Config, draft: Draft) -> None:
     backbone, neck, head = config.model.backbone, config.model.neck, config.model.detection_head
-    channels = STAGE_CHANNELS[backbone.type]
-    if neck.in_channels not in (None, channels):
+    channels = backbone.channels
+    if neck.in_channels not in (None, channels, STAGE_CHANNELS[backbone.type]):
         raise draft.error(
             "model.neck.in_channels",
             f"model.neck.in_channels is {list(neck.in_channels or ())}, but {backbone.type} gives "

@@ -30,7 +30,8 @@ def to_plain(config: Config) -> dict[str, Any]:
     """Dicts and lists that `build` turns back into the same config."""
     draft = Draft(_plain(config), "config")
     for key in config.auto:
-        draft.put(key, AUTO)
+        if draft.get(key) == STAND_INS[key]:  # else the caller has put a value there with `dataclasses.replace`
+            draft.put(key, AUTO)
     return draft.values
 
 

@@ -13,6 +13,7 @@ STAGE_CHANNELS: dict[str, tuple[int, int, int, int]] = {
     "resnet50": (256, 512, 1024, 2048),
     "resnet101": (256, 512, 1024, 2048),
 }
+THIN_CHANNELS = 96
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,12 @@ class BackboneConfig:
     last_stage: Literal["full", "thin"] = "full"
     #: True for ImageNet weights, or the name of a Hugging Face repository, or a file.
     pretrained: bool | str = False
+
+    @property
+    def channels(self) -> tuple[int, ...]:
+        """Of the four stages."""
+        full = STAGE_CHANNELS[self.type]
+        return (*full[:3], THIN_CHANNELS) if self.last_stage == "thin" and self.type != "tiny" else full
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,10 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
     config = options.load_source(arguments, arguments.data, arguments.val)
     if config.auto:
         from psenet.launcher.processes.placement import Placement
-        from psenet.launcher.training.fit import fit_config
+        from psenet.launcher.training.sizing import fit_sizes
 
         with contextlib.suppress(InputError):  # the check itself lists every fault
-            config = fit_config(config, Placement("cpu", 1, 1, 1))
+            config = fit_sizes(config, Placement("cpu", 1, 1, 1))
     data, seed = config.data, config.train_cfg.seed
     reports = check_fully(data, seed, with_progress)
     if train := reports[0].records:

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, load_with_data
-from psenet.configs.loader.auto import LAST_STAGE, auto_values
+from psenet.configs.loader.auto import LAST_STAGE, auto_values, value_at
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
+from psenet.launcher.checkpoints.checkpoint import Arrays
 from psenet.launcher.checkpoints.thresholds import read_thresholds
 from psenet.launcher.inference.export_manifest import MANIFEST, read_export
 from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime
-from psenet.launcher.inference.saved_model import SavedModel, open_model
+from psenet.launcher.inference.saved_model import open_model
 from psenet.launcher.inference.scaling import ShortSize
 from psenet.launcher.processes.placement import Placement, count_gpus, place, use_device
 from psenet.models.weights.fitting import last_stage_of
@@ -64,42 +65,50 @@ def load_model(
     """`overrides` win over the thresholds stored with a run, and those over the config."""
     if (model / MANIFEST).is_file():
         export = read_export(model)
-        loaded = _configure(config or export.config, {}, overrides, data)
+        loaded = _as_trained(_configure(config or export.config, {}, overrides, data), export.config)
         runtime = Onnx(*export.files) if export.format == "onnx" else PaddleInference(*export.files)
         return Model(loaded, export.files[-1], export.checksum, None, runtime)
     saved = open_model(model, notify)
     if not (config or saved.config):
         raise ConfigError(f"{model}: no config is saved with these weights. Give theirs with --config.")
     thresholds = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
-    known: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
-    if config:
-        known |= _settled(load_config(config, overrides), saved, notify)
-    loaded = _configure(config or saved.config, known, overrides, data)
+    loaded = _configure(config or saved.config, thresholds, overrides, data)
+    loaded = _as_trained(loaded, saved.config) if saved.config else _as_weights_show(loaded, saved.weights, notify)
     eager = Eager(loaded.model, saved.weights, saved.source)
     return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
 
 
-def _settled(config: Config, saved: SavedModel, notify: Callable[[str], None]) -> dict[str, int | str]:
-    """The values of the config's `auto` keys that these weights were trained with, as far as that is known."""
-    if saved.config and config.auto:
-        return auto_values(config, load_config(saved.config))
-    if "data.train.short_size" in config.auto:
+def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:
+    settings: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
+    # A new test section would otherwise take training's size, and not the one that predict uses.
+    if data.test and _size_key(given := load_config(config)) not in given.auto:
+        settings["data.test.short_size"] = _short_size(given)
+    return load_with_data(config, _beneath(overrides, settings), data)
+
+
+def _as_trained(config: Config, saved: dict[str, Any]) -> Config:
+    """Give the `auto` keys the values that training chose."""
+    return load_config(config, auto_values(config, load_config(saved))) if config.auto else config
+
+
+def _as_weights_show(config: Config, weights: Arrays, notify: Callable[[str], None]) -> Config:
+    """The same for weights with no config beside them. They tell their last stage, but not their scale."""
+    if _size_key(config) in config.auto:
         notify(
             f"The config leaves short_size to training, so {_short_size(config)} is used. "
             "Give the one that these weights were trained at with -o data.train.short_size=N."
         )
-    return {LAST_STAGE: last_stage_of(saved.weights)} if LAST_STAGE in config.auto else {}
+    shown = {LAST_STAGE: last_stage_of(weights)} if LAST_STAGE in config.auto else {}
+    return load_config(config, auto_values(config, config) | shown) if config.auto else config
 
 
-def _configure(config: ConfigLike, known: Mapping[str, Any], overrides: Overrides, data: DataOptions) -> Config:
-    settings = dict(known)
-    if data.test:  # a new test section would otherwise take training's size, and not the one that predict uses
-        settings["data.test.short_size"] = _short_size(load_config(config, known))
-    return load_with_data(config, _beneath(overrides, settings), data)
+def _size_key(config: Config) -> str:
+    split = next(split for split in ("test", "val", "train") if getattr(config.data, split))
+    return f"data.{split}.short_size"
 
 
 def _short_size(config: Config) -> int:
-    return (config.data.test or config.data.val or config.data.train).short_size
+    return value_at(config, _size_key(config))
 
 
 def _beneath(overrides: Overrides, settings: Mapping[str, Any]) -> Overrides:

@@ -25,8 +25,12 @@ class Display:
         #: Once set, every message also goes to the end of this file.
         self.log: Path | None = None
         self._stream = sys.stdout
-        self._steps = _Bar(config) if self._stream.isatty() else _LogLines(config, self._stream)
         self._noticed: set[str] = set()
+        self.expect(config)
+
+    def expect(self, config: TrainConfig) -> None:
+        """Say how long the run is. That may change until the first step."""
+        self._steps = _Bar(config) if self._stream.isatty() else _LogLines(config, self._stream)
 
     def __enter__(self) -> "Display":
         return self

@@ -18,11 +18,12 @@ from psenet.launcher.checkpoints.checkpoint import Checkpoint, json_digest
 from psenet.launcher.checkpoints.flat_config import flat_config
 from psenet.launcher.checkpoints.lock import locked
 from psenet.launcher.processes.external import SelfWatch
-from psenet.launcher.processes.link import Link, rank_log, write_output_to
+from psenet.launcher.processes.link import rank_log, write_output_to
 from psenet.launcher.processes.messages import Failure, Phase
 from psenet.launcher.processes.placement import Placement, count_gpus, place, use_device
 from psenet.launcher.training.display import Display
 from psenet.launcher.training.events import Outcome
+from psenet.launcher.training.fit import choose_values, with_values
 from psenet.launcher.training.job import MEMORY_ADVICE, Job, Request
 from psenet.launcher.training.origin import check_resume_option
 from psenet.launcher.training.preflight import Notify, inspect_data, plan_for
@@ -46,7 +47,11 @@ def run_as_rank(request: Request, device: str, nprocs: int | None, display: Disp
 
             group = Group(link, placement)
             notify = display.say if link.rank == 0 else lambda text: None
-            job = _agree_on_job(request, placement, link, group, held, notify)
+            link.enter(Phase("checking the data and the run folder", starting=True))
+            if request.config.auto:
+                request = _fitted_by_rank_0(request, placement, group, notify)
+                display.expect(request.config.train_cfg)
+            job = _agree_on_job(request, placement, group, held, notify)
             outcome = _train(job, watch, group) if isinstance(job, Job) else job
             group.leave()
         except Exception as error:
@@ -65,11 +70,16 @@ def _train(job: Job, watch: SelfWatch, group: Any) -> Outcome:
     return train_rank(job, watch.link, group)
 
 
+def _fitted_by_rank_0(request: Request, placement: Placement, group: Any, notify: Notify) -> Request:
+    """Nodes may differ in their cores, and only rank 0 needs the pretrained weights."""
+    values = _on_all(group, lambda: choose_values(request, placement, notify) if group.rank == 0 else None)
+    return with_values(request, group.gather(values)[0])
+
+
 def _agree_on_job(
-    request: Request, placement: Placement, link: Link, group: Any, held: contextlib.ExitStack, notify: Notify
+    request: Request, placement: Placement, group: Any, held: contextlib.ExitStack, notify: Notify
 ) -> Job | Outcome:
     """The job that all ranks will do, or how the run stands if there is nothing to do."""
-    link.enter(Phase("checking the data and the run folder", starting=True))
     data = _on_all(group, lambda: inspect_data(request.config, notify))
     loading = _on_all(group, lambda: plan_for(request.config, placement, notify))
     _require_same(group, "data", {split: digest[:12] for split, digest in data.fingerprints.items()})

@@ -8,11 +8,10 @@ from pathlib import Path
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_with_data
 from psenet.errors import ConfigError, Interrupted, RunError
 from psenet.launcher.checkpoints.folder import RunFolder
-from psenet.launcher.processes.placement import check_ranks, count_gpus, launched_externally, place
+from psenet.launcher.processes.placement import check_ranks, launched_externally
 from psenet.launcher.processes.signals import StopSignals
 from psenet.launcher.training.display import Display
 from psenet.launcher.training.events import Outcome, TrainResult
-from psenet.launcher.training.fit import fit_request
 from psenet.launcher.training.job import Request
 from psenet.launcher.training.multinode import run_as_rank
 from psenet.launcher.training.preflight import check_batch
@@ -70,12 +69,7 @@ def train(
             max_restarts=max_restarts,
             stall_timeout=stall_timeout,
         )
-        notes: list[str] = []
-        if validated.auto:
-            request = fit_request(request, place(device, nprocs, count_gpus()), notes.append)
-        with Display(request.config.train_cfg) as display:
-            for note in notes:
-                display.say(note)
+        with Display(validated.train_cfg) as display:
             try:
                 if launched_externally():
                     outcome = run_as_rank(request, device, nprocs, display)

@@ -12,6 +12,7 @@ from psenet.launcher.processes.signals import StopSignals
 from psenet.launcher.processes.supervisor import Supervisor
 from psenet.launcher.training.display import Display
 from psenet.launcher.training.events import Outcome
+from psenet.launcher.training.fit import choose_values, with_values
 from psenet.launcher.training.job import MEMORY_ADVICE, Job, Request
 from psenet.launcher.training.origin import check_resume_option
 from psenet.launcher.training.preflight import inspect_data, plan_for
@@ -22,6 +23,9 @@ def run_supervised(
     request: Request, device: str, nprocs: int | None, signals: StopSignals, display: Display
 ) -> Outcome:
     check_resume_option(request)
+    if request.config.auto:
+        request = with_values(request, choose_values(request, place(device, nprocs, count_gpus()), display.say))
+        display.expect(request.config.train_cfg)
     data = inspect_data(request.config, display.say)
     placement = place(device, nprocs, count_gpus())
     loading = plan_for(request.config, placement, display.say)

@@ -16,7 +16,7 @@ class PSENet(nn.Layer):
         super().__init__()
         head = config.detection_head
         self.backbone = build_backbone(config.backbone)
-        self.fpn = FPN(self.backbone.channels, head.in_channels // 4)
+        self.fpn = FPN(config.backbone.channels, head.in_channels // 4)
         self.det_head = Head(head.in_channels, head.hidden_dim, head.num_classes)
 
     def forward(self, images: paddle.Tensor) -> paddle.Tensor:

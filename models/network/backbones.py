@@ -1,6 +1,6 @@
 """Backbones map images (N, 3, H, W) to four feature maps, at strides 4, 8, 16 and 32.
 
-Each has the `channels` of those maps, and its `parts` in order: the stem and the four stages.
+Each lists its `parts` in order: the stem and the four stages.
 """
 
 from itertools import pairwise
@@ -11,8 +11,6 @@ from paddle.nn import functional as F
 
 from psenet.configs.schema import STAGE_CHANNELS, BackboneConfig
 from psenet.models.network.layers import Conv, ConvBlock, ResNetConv, relu
-
-_THIN_CHANNELS = 96
 
 
 def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
@@ -71,14 +69,12 @@ class ResNet(nn.Layer):
             self.conv2, self.bn2 = ResNetConv(64, 64, 3), nn.BatchNorm2D(64)
             self.conv3, self.bn3 = ResNetConv(64, 128, 3), nn.BatchNorm2D(128)
 
-        block, depths = _RESNETS[config.type]
-        self.channels = STAGE_CHANNELS[config.type]
-        self.layer1 = _stage(block, depths[0], 128 if self.deep_stem else 64, self.channels[0], stride=1)
-        self.layer2 = _stage(block, depths[1], *self.channels[0:2])
-        self.layer3 = _stage(block, depths[2], *self.channels[1:3])
-        if config.last_stage == "thin":
-            self.channels, block, depths = (*self.channels[:3], _THIN_CHANNELS), BasicBlock, (*depths[:3], 1)
-        self.layer4 = _stage(block, depths[3], *self.channels[2:4])
+        (block, depths), channels = _RESNETS[config.type], config.channels
+        self.layer1 = _stage(block, depths[0], 128 if self.deep_stem else 64, channels[0], stride=1)
+        self.layer2 = _stage(block, depths[1], channels[0], channels[1])
+        self.layer3 = _stage(block, depths[2], channels[1], channels[2])
+        last_block, last_depth = (BasicBlock, 1) if config.last_stage == "thin" else (block, depths[3])
+        self.layer4 = _stage(last_block, last_depth, channels[2], channels[3])
 
     def parts(self) -> list[nn.Layer]:
         *stem, first, second, third, fourth = self.children()
@@ -102,11 +98,10 @@ class Tiny(nn.Layer):
 
     def __init__(self) -> None:
         super().__init__()
-        self.channels = STAGE_CHANNELS["tiny"]
         self.stem = ConvBlock(3, self.STEM_CHANNELS, 3, stride=2)
         self.stages = nn.LayerList(
             nn.Sequential(ConvBlock(inputs, outputs, 3, stride=2), ConvBlock(outputs, outputs, 3))
-            for inputs, outputs in pairwise((self.STEM_CHANNELS, *self.channels))
+            for inputs, outputs in pairwise((self.STEM_CHANNELS, *STAGE_CHANNELS["tiny"]))
         )
 
     def parts(self) -> list[nn.Layer]:

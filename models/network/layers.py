@@ -31,8 +31,7 @@ class Conv(nn.Conv2D):
 
 
 class ResNetConv(Conv):
-    """For the deep ResNets. It trains in Paddle's own form, as their dozens of batch statistics would magnify
-    Winograd's rounding."""
+    """Trains in Paddle's own form: a ResNet-50's dozens of batch statistics would magnify Winograd's rounding."""
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         return nn.Conv2D.forward(self, x) if self.training else Conv.forward(self, x)

@@ -2,21 +2,24 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import psenet
+from psenet.configs.loader import DataOptions
 from psenet.errors import DataError
 from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.launcher.commands import main
 from psenet.launcher.inference.loading import load_model
 from psenet.launcher.processes.placement import Placement
-from psenet.launcher.training.fit import fit_config, fit_request
+from psenet.launcher.training.fit import choose_values, with_values
 from psenet.launcher.training.job import Request
 from tests.label_files import write_image
 from tests.runs import ROOT, manifest, train_here
 
+FIRST_RELEASE = ROOT / "tests/fixtures/run_v1"
 TWO_CORES = Placement("cpu", 2, 2, 1)
 
 
@@ -28,8 +31,13 @@ def labelled(folder, height=20, length=60, size=(400, 600), images=8, words=3, t
     return folder
 
 
+def settled(config, placement=TWO_CORES, folder=Path("unused"), **options):
+    request = Request(config=config, folder=RunFolder(folder), **options)
+    return with_values(request, choose_values(request, placement, print)).config
+
+
 def fitted(folder, *overrides, placement=TWO_CORES):
-    return fit_config(psenet.load_config("finetune", [f"data.train.path={folder}", *overrides]), placement)
+    return settled(psenet.load_config("finetune", [f"data.train.path={folder}", *overrides]), placement)
 
 
 @pytest.mark.parametrize(
@@ -109,29 +117,82 @@ def run(tmp_path_factory):
 
 def test_a_resumed_run_keeps_its_values_on_another_machine(run):
     folder, options = run
-    config = psenet.load_config("finetune", options)
     for resume, same in ((True, True), (folder, True), (False, False)):
-        request = Request(config=config, folder=RunFolder(folder), resume=resume)
-        found = fit_request(request, Placement("gpu", 8, 8, 1), print).config
+        found = settled(psenet.load_config("finetune", options), Placement("gpu", 8, 8, 1), folder, resume=resume)
         assert (found == psenet.load_config(manifest(folder)["config"])) == same
 
 
-def test_a_run_from_before_these_keys_keeps_its_values():
-    request = Request(
-        config=psenet.load_config("finetune"), folder=RunFolder(ROOT / "tests/fixtures/run_v1"), resume=True
-    )
-    config, saved = fit_request(request, TWO_CORES, print).config, manifest(request.folder.path)["config"]
-    assert config.model.backbone.last_stage == "full"
-    assert config.train_cfg.epoch == saved["train_cfg"]["epoch"]
-    assert config.data.train.img_size == saved["data"]["train"]["img_size"]
-
-
-def test_the_last_stage_follows_the_weights(run, tmp_path):
+def test_a_branch_keeps_its_own_values_unless_it_is_overwritten(run):
     folder, options = run
-    config = psenet.load_config("finetune", [*options, f"train_cfg.pretrain={folder}"])
-    assert fit_config(config, Placement("gpu", 1, 1, 1)).model.backbone.last_stage == "thin"
+    for overwrite, source in ((False, folder), (True, FIRST_RELEASE)):
+        found = settled(
+            psenet.load_config("finetune", options), folder=folder, resume=FIRST_RELEASE, overwrite=overwrite
+        )
+        assert found.train_cfg.epoch == manifest(source)["config"]["train_cfg"]["epoch"]
 
+
+def test_a_run_of_the_first_releases_recipe_goes_on_unchanged(tmp_path):
+    old = {
+        "model": {
+            "backbone": {"type": "resnet18", "stem": "classic"},
+            "detection_head": {"in_channels": 192, "hidden_dim": 48},
+        },
+        "data": {
+            "batch_size": 8,
+            "train": {
+                "type": "TextDataset",
+                "img_size": 256,
+                "word_crops": 0.85,
+                "holdout": 0.15,
+                "min_epoch_size": 400,
+            },
+        },
+        "train_cfg": {"epoch": 20, "warmup_steps": 30, "eval_every": 4, "tune_thresholds": True},
+    }
+    options = [f"data.train.path={labelled(tmp_path / 'data')}", "model.backbone.pretrained=False"]
+    options += ["data.train.img_size=32", "data.num_workers=0", "train_cfg.dashboards=[]"]
+    train_here(tmp_path / "run", *options, config=old, stop_after=1)
+    resumed = settled(psenet.load_config("finetune", options), folder=tmp_path / "run", resume=True)
+    assert resumed == psenet.load_config(old, options)
+    asked = psenet.load_config("finetune", [*options, "train_cfg.lr=0.02"])
+    assert settled(asked, folder=tmp_path / "run", resume=True).train_cfg.lr == 0.02
+
+
+def test_the_backbone_follows_the_pretrained_weights(run):
+    folder, options = run
+    options = [*options, f"train_cfg.pretrain={folder}"]
+    config = settled(psenet.load_config("finetune", options), Placement("gpu", 1, 1, 1))
+    assert (config.model.backbone.last_stage, config.train_cfg.freeze_stages) == ("thin", 2)
+    other = psenet.load_config("finetune", [*options, "model.backbone.type=resnet34"])
+    assert settled(other).train_cfg.freeze_stages == 0
+
+
+def test_the_recipe_serves_as_the_config_of_its_weights(run, tmp_path):
+    folder, _ = run
     said, copy = [], Path(shutil.copy(folder / "checkpoint.pdparams", tmp_path / "mine.pdparams"))
-    assert load_model(copy, config="finetune", notify=said.append).config.model.backbone.last_stage == "thin"
+
+    def load(model, *overrides):
+        data = DataOptions(test=tmp_path)
+        return load_model(model, config="finetune", overrides=iter(overrides), data=data, notify=said.append)
+
+    assert load(folder, "data.test.on_error=skip").short_size == 160
+    assert load(copy, "data.train.short_size=320").short_size == 320
+    assert not said
+    config = load(copy).config
+    assert (config.model.backbone.last_stage, config.auto) == ("thin", ())
     assert "so 736 is used" in said[0]
-    assert load_model(folder, config="finetune", notify=said.append).short_size == 160
+
+
+def test_an_export_keeps_its_size_under_the_recipe():
+    export = ROOT / "tests/fixtures/export_v1_onnx"
+    own, under_recipe = (load_model(export, config=config, notify=print) for config in (None, "finetune"))
+    assert under_recipe.short_size == own.short_size != 736
+
+
+def test_a_config_may_add_a_test_set_and_a_program_may_replace_a_value(tmp_path):
+    (tmp_path / "mine.py").write_text('_base_ = "finetune"\ndata = dict(test=dict(type="TextDataset", path="b"))')
+    config = psenet.load_config(tmp_path / "mine.py")
+    assert {"data.test.short_size", "train_cfg.epoch"} <= set(config.auto)
+    edited = psenet.load_config(replace(config, train_cfg=replace(config.train_cfg, epoch=5)))
+    assert edited.train_cfg.epoch == 5
+    assert set(config.auto) - set(edited.auto) == {"train_cfg.epoch"}

@@ -97,3 +97,15 @@ def test_nodes_that_see_different_things_say_so_before_the_first_step(tmp_path, 
     for command in (node(0, *options, port=7000), node(1, *options, *difference, port=7000)):
         assert re.search(message, ended(command))
     assert len(rows(tmp_path / "run")) == 2
+
+
+def test_rank_0_fits_the_auto_keys_for_nodes_that_would_choose_otherwise(tmp_path, node):
+    train_here(tmp_path / "origin", stop_after=1)
+    options = ("--checkpoint", "run", "--stop-after", "1", "-o", "train_cfg.freeze_stages=auto", "train_cfg.epoch=auto")
+    first, second = (
+        node(number, *options, f"train_cfg.pretrain={origin}", port=7000)
+        for number, origin in enumerate(("origin", "not_on_this_node"))
+    )
+    epochs = re.search(r"Fitted .*train_cfg.epoch=(\d+) train_cfg.freeze_stages=2", first.finish())[1]
+    assert f"Epoch: [1 | {epochs}]" in first.output
+    second.finish()

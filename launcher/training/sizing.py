@@ -1,0 +1,69 @@
+"""Chooses a run's scale, crop and length from its words and its machine. Nothing is timed, so the choice repeats."""
+
+import math
+
+import numpy as np
+
+from psenet.configs.loader import load_config
+from psenet.configs.loader.auto import value_at
+from psenet.configs.schema import Config
+from psenet.datasets.loading.order import SampleOrder
+from psenet.datasets.sources import open_split
+from psenet.datasets.text_sizes import TextSizes, measure_text
+from psenet.launcher.processes.placement import Placement
+
+#: The median height to give words, and the least for the lowest tenth of them, in pixels.
+_TEXT_HEIGHT, _LOW_TEXT_HEIGHT = 24, 12
+#: Enlarging an image further shows nothing new.
+_MAX_ZOOM = 2
+_SHORT_SIZES = (64, 2560)
+#: A crop is this many times the extent of all but the longest quarter of the words, within the device's range.
+_CROP_MARGIN = 1.5
+_CROPS = {"cpu": (128, 320), "gpu": (512, 736)}
+#: What a core or a GPU trains on in about half an hour, in pixels of crops. That of a GPU is an estimate.
+_BUDGET = {"cpu": 320e6, "gpu": 30e9}
+#: Fewer words need fewer steps, down to what a fresh neck and head need.
+_CROPS_PER_WORD, _MIN_STEPS = 20, 600
+_EVALUATIONS = 3
+
+
+def fit_sizes(config: Config, placement: Placement) -> Config:
+    """Fill in those that are `auto`. Each choice sees the ones before it, or what the user gave in their place."""
+    records = open_split(config.data, "train", config.train_cfg.seed)
+    order = SampleOrder(len(records), config.data.batch_size, config.train_cfg.seed, records.weights())
+    values: dict[str, int] = {}
+
+    def settle(key: str, value: int) -> int:
+        return values.setdefault(key, value) if key in config.auto else value_at(config, key)
+
+    if (text := measure_text(records)) and order.steps_per_epoch:  # else checking the data will say what is wrong
+        short_size = settle("data.train.short_size", _short_size(text))
+        settle("data.val.short_size", short_size)
+        settle("data.test.short_size", short_size)
+        crop = settle("data.train.img_size", _crop(text, short_size, placement))
+        steps = _steps(text, crop, order.batch_size, placement)
+        epochs = settle("train_cfg.epoch", max(1, round(steps / order.steps_per_epoch)))
+        settle("train_cfg.eval_every", math.ceil(epochs / _EVALUATIONS))
+    return load_config(config, values)
+
+
+def _short_size(text: TextSizes) -> int:
+    low, median = np.percentile(text.heights, (10, 50))
+    wanted = max(_TEXT_HEIGHT / median, _LOW_TEXT_HEIGHT / low)
+    return _whole_strides(min(wanted, _MAX_ZOOM * np.median(text.short_sides)), *_SHORT_SIZES)
+
+
+def _crop(text: TextSizes, short_size: int, placement: Placement) -> int:
+    wanted = _CROP_MARGIN * np.percentile(text.extents, 75) * short_size
+    return min(_whole_strides(wanted, *_CROPS[placement.device]), short_size)
+
+
+def _steps(text: TextSizes, crop: int, batch_size: int, placement: Placement) -> float:
+    # The threads of one rank gain far less than further ranks do.
+    power = placement.ranks * (math.sqrt(placement.threads) if placement.device == "cpu" else 1)
+    crops = min(_BUDGET[placement.device] * power / crop**2, _CROPS_PER_WORD * text.words)
+    return max(crops / batch_size, _MIN_STEPS)
+
+
+def _whole_strides(pixels: float, least: int, most: int) -> int:
+    return min(max(32 * round(pixels / 32), least), most)
