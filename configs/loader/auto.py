@@ -35,7 +35,10 @@ def auto_values(config: Config, source: Config) -> dict[str, int | str]:
 
 
 def value_at(config: Config, key: str) -> Any:
-    """The value at a dotted key. An evaluation split that is not there has the size of training's."""
-    if key.endswith(".short_size"):
-        return (getattr(config.data, key.split(".")[1]) or config.data.train).short_size
-    return attrgetter(key)(config)
+    return attrgetter(size_key(config, key.split(".")[1]) if key.endswith(".short_size") else key)(config)
+
+
+def size_key(config: Config, split: str = "test") -> str:
+    """The key that holds the `short_size` of a split. One that is not there takes that of the split before it."""
+    splits = ("test", "val", "train")
+    return next(f"data.{name}.short_size" for name in splits[splits.index(split) :] if getattr(config.data, name))

@@ -10,13 +10,13 @@ from psenet.launcher.commands import options
 from psenet.launcher.commands.output import notify, with_progress
 
 if TYPE_CHECKING:
+    from psenet.configs.schema import Config
     from psenet.datasets.checking.report import SplitReport
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_source(parser)
-    add("--data", metavar="PATH", help="with a CONFIG: check these labels at its sizes")
     add("--val", metavar="PATH", help="check these labels too, and look for their images among the training images")
     add("--draw", metavar="DIR", type=options.path, help="save augmented samples with their polygons and kernels")
     add("--samples", metavar="N", type=int, default=16, help="how many to draw; default: 16")
@@ -31,13 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.samples < 1:
         raise ConfigError(f"--samples is {arguments.samples}. Set it to 1 or more.")
-    config = options.load_source(arguments, arguments.data, arguments.val)
+    config = options.load_source(arguments, arguments.val)
     if config.auto:
-        from psenet.launcher.processes.placement import Placement
-        from psenet.launcher.training.sizing import fit_sizes
-
-        with contextlib.suppress(InputError):  # the check itself lists every fault
-            config = fit_sizes(config, Placement("cpu", 1, 1, 1))
+        config = _as_a_cpu_would_train(config)
     data, seed = config.data, config.train_cfg.seed
     reports = check_fully(data, seed, with_progress)
     if train := reports[0].records:
@@ -48,6 +44,19 @@ def run(arguments: argparse.Namespace) -> int:
             notify(f"Drew {drawn:,} samples in {arguments.draw}: words are green, and ignored text is red.")
     (_print_json if arguments.json else _print_text)(reports)
     return InputError.exit_code if any(problem.fatal for report in reports for problem in report.problems) else 0
+
+
+def _as_a_cpu_would_train(config: "Config") -> "Config":
+    """With sizes fitted to the labels that can be read."""
+    from psenet.datasets.sources import open_source, select_split
+    from psenet.launcher.processes.placement import Placement
+    from psenet.launcher.training.sizing import fit_sizes
+
+    with contextlib.suppress(InputError):  # the check itself lists every fault
+        readable = open_source(config.data.train, "data.train", "list")
+        records = select_split(readable, config.data, "train", config.train_cfg.seed)
+        return fit_sizes(config, records, Placement("cpu", 1, 1, 1))
+    return config
 
 
 def _print_json(reports: "list[SplitReport]") -> None:

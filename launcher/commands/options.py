@@ -67,15 +67,16 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="PATH|CONFIG", help="a folder, a label file, a pack, a config or a recipe")
+    parser.add_argument("--data", metavar="PATH", help="with a CONFIG: these labels, in place of its training data")
     add_label_options(parser)
     add_overrides(parser)
 
 
-def load_source(arguments: argparse.Namespace, data: str | None = None, val: str | None = None) -> "Config":
+def load_source(arguments: argparse.Namespace, val: str | None = None) -> "Config":
     """The config that the arguments of `add_source` stand for."""
     from psenet.configs.loader import DataOptions, load_with_data
 
-    config, overrides = arguments.source, arguments.overrides
+    config, data, overrides = arguments.source, arguments.data, arguments.overrides
     if not _is_config(config):
         if data:
             raise ConfigError(f"--data {data}: {config} is data too. Give one of them, or a config with --data.")

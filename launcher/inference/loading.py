@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, load_with_data
-from psenet.configs.loader.auto import LAST_STAGE, auto_values, value_at
+from psenet.configs.loader.auto import LAST_STAGE, auto_values, size_key, value_at
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
 from psenet.launcher.checkpoints.checkpoint import Arrays
@@ -81,7 +81,7 @@ def load_model(
 def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:
     settings: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
     # A new test section would otherwise take training's size, and not the one that predict uses.
-    if data.test and _size_key(given := load_config(config)) not in given.auto:
+    if data.test and size_key(given := load_config(config)) not in given.auto:
         settings["data.test.short_size"] = _short_size(given)
     return load_with_data(config, _beneath(overrides, settings), data)
 
@@ -93,22 +93,17 @@ def _as_trained(config: Config, saved: dict[str, Any]) -> Config:
 
 def _as_weights_show(config: Config, weights: Arrays, notify: Callable[[str], None]) -> Config:
     """The same for weights with no config beside them. They tell their last stage, but not their scale."""
-    if _size_key(config) in config.auto:
+    if size_key(config) in config.auto:
         notify(
             f"The config leaves short_size to training, so {_short_size(config)} is used. "
             "Give the one that these weights were trained at with -o data.train.short_size=N."
         )
-    shown = {LAST_STAGE: last_stage_of(weights)} if LAST_STAGE in config.auto else {}
-    return load_config(config, auto_values(config, config) | shown) if config.auto else config
-
-
-def _size_key(config: Config) -> str:
-    split = next(split for split in ("test", "val", "train") if getattr(config.data, split))
-    return f"data.{split}.short_size"
+    shown = {LAST_STAGE: last_stage_of(weights)}
+    return load_config(config, {key: shown.get(key, value_at(config, key)) for key in config.auto})
 
 
 def _short_size(config: Config) -> int:
-    return value_at(config, _size_key(config))
+    return value_at(config, "data.test.short_size")
 
 
 def _beneath(overrides: Overrides, settings: Mapping[str, Any]) -> Overrides:

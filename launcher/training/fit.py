@@ -9,6 +9,7 @@ from psenet.configs.loader import load_config
 from psenet.configs.loader.auto import FREEZE_STAGES, LAST_STAGE, auto_values, value_at
 from psenet.configs.loader.files import RECIPES
 from psenet.configs.schema import Config
+from psenet.datasets.sources import open_split
 from psenet.errors import InputError
 from psenet.launcher.checkpoints.checkpoint import Arrays, Checkpoint
 from psenet.launcher.checkpoints.folder import RunFolder
@@ -37,8 +38,11 @@ def choose_values(request: Request, placement: Placement, notify: Notify) -> dic
     config = request.config
     if saved := _saved_config(request):
         return auto_values(config, saved) | _as_begun(config, saved)
-    values = auto_values(config, fit_sizes(config, placement))
-    values |= {key: value for key, value in _fit_backbone(config, placement).items() if key in config.auto}
+    records = open_split(config.data, "train", config.train_cfg.seed)
+    values = auto_values(config, fit_sizes(config, records, placement))
+    if open_keys := values.keys() & {LAST_STAGE, FREEZE_STAGES}:
+        backbone = _fit_backbone(config, placement)
+        values |= {key: backbone[key] for key in open_keys}
     choices = " ".join(f"{key}={value}" for key, value in values.items())
     notify(f"Fitted to the data and the machine: {choices}. Any of them can be set with -o.")
     return values

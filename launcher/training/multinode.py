@@ -72,7 +72,8 @@ def _train(job: Job, watch: SelfWatch, group: Any) -> Outcome:
 
 def _fitted_by_rank_0(request: Request, placement: Placement, group: Any, notify: Notify) -> Request:
     """Nodes may differ in their cores, and only rank 0 needs the pretrained weights."""
-    values = _on_all(group, lambda: choose_values(request, placement, notify) if group.rank == 0 else None)
+    meant = _resuming_if_restarted(request)
+    values = _on_all(group, lambda: choose_values(meant, placement, notify) if group.rank == 0 else None)
     return with_values(request, group.gather(values)[0])
 
 

@@ -131,6 +131,7 @@ def model_shapes(config: ModelConfig) -> dict[str, Shape]:
 def initial_weights(config: Config, shapes: dict[str, Shape], notify: Notify) -> Arrays:
     """What a fresh run starts from. Only the parent downloads, as ranks lose the proxy settings."""
     arrays: Arrays = {}
+    other_backbone = False
     if pretrain := config.train_cfg.pretrain:
         if not (path := Path(pretrain).expanduser()).exists():
             recipe = f"Run `psenet train {path.name}` first, or set" if path.name in recipe_names() else "Set"
@@ -142,6 +143,8 @@ def initial_weights(config: Config, shapes: dict[str, Shape], notify: Notify) ->
         fit = fit_weights(shapes, model.weights, str(model.source))
         notify(fit.report())
         arrays = fit.arrays
+        # Neither the stem nor the last stage bears on the second, so a misfit there means another kind of block.
+        other_backbone = any(key.startswith("backbone.layer2.") for key, _, _ in fit.mismatched)
     backbone = config.model.backbone
     if backbone.pretrained and any(key.startswith("backbone.") and key not in arrays for key in shapes):
         try:
@@ -151,6 +154,9 @@ def initial_weights(config: Config, shapes: dict[str, Shape], notify: Notify) ->
                 raise
             notify(f"{error}\nGoing on without ImageNet weights: what train_cfg.pretrain lacks starts fresh.")
             return arrays
+        if other_backbone:  # the few layers of it that fit by chance would spoil those around them
+            notify("train_cfg.pretrain has another backbone, which is not used. Set model.backbone.type to match it.")
+            arrays = {key: array for key, array in arrays.items() if not key.startswith("backbone.")}
         notify(fit.report())
         arrays = fit.arrays | arrays
     return arrays

@@ -7,8 +7,9 @@ import numpy as np
 from psenet.configs.loader import load_config
 from psenet.configs.loader.auto import value_at
 from psenet.configs.schema import Config
+from psenet.datasets.loading.machine import usable_cores
 from psenet.datasets.loading.order import SampleOrder
-from psenet.datasets.sources import open_split
+from psenet.datasets.records import Records
 from psenet.datasets.text_sizes import TextSizes, measure_text
 from psenet.launcher.processes.placement import Placement
 
@@ -27,9 +28,8 @@ _CROPS_PER_WORD, _MIN_STEPS = 20, 600
 _EVALUATIONS = 3
 
 
-def fit_sizes(config: Config, placement: Placement) -> Config:
+def fit_sizes(config: Config, records: Records, placement: Placement) -> Config:
     """Fill in those that are `auto`. Each choice sees the ones before it, or what the user gave in their place."""
-    records = open_split(config.data, "train", config.train_cfg.seed)
     order = SampleOrder(len(records), config.data.batch_size, config.train_cfg.seed, records.weights())
     values: dict[str, int] = {}
 
@@ -41,8 +41,7 @@ def fit_sizes(config: Config, placement: Placement) -> Config:
         settle("data.val.short_size", short_size)
         settle("data.test.short_size", short_size)
         crop = settle("data.train.img_size", _crop(text, short_size, placement))
-        steps = _steps(text, crop, order.batch_size, placement)
-        epochs = settle("train_cfg.epoch", max(1, round(steps / order.steps_per_epoch)))
+        epochs = settle("train_cfg.epoch", _epochs(text, crop, order, placement))
         settle("train_cfg.eval_every", math.ceil(epochs / _EVALUATIONS))
     return load_config(config, values)
 
@@ -58,11 +57,17 @@ def _crop(text: TextSizes, short_size: int, placement: Placement) -> int:
     return min(_whole_strides(wanted, *_CROPS[placement.device]), short_size)
 
 
-def _steps(text: TextSizes, crop: int, batch_size: int, placement: Placement) -> float:
-    # The threads of one rank gain far less than further ranks do.
-    power = placement.ranks * (math.sqrt(placement.threads) if placement.device == "cpu" else 1)
-    crops = min(_BUDGET[placement.device] * power / crop**2, _CROPS_PER_WORD * text.words)
-    return max(crops / batch_size, _MIN_STEPS)
+def _epochs(text: TextSizes, crop: int, order: SampleOrder, placement: Placement) -> int:
+    crops = min(_BUDGET[placement.device] * _power(placement) / crop**2, _CROPS_PER_WORD * text.words)
+    return max(round(crops / order.batch_size / order.steps_per_epoch), math.ceil(_MIN_STEPS / order.steps_per_epoch))
+
+
+def _power(placement: Placement) -> float:
+    """In GPUs, or in ranks with a core each. A rank's further threads gain far less than further ranks do."""
+    if placement.device == "gpu":
+        return placement.ranks
+    cores = min(placement.threads, usable_cores() / placement.local_ranks)
+    return placement.ranks * min(cores, math.sqrt(cores))
 
 
 def _whole_strides(pixels: float, least: int, most: int) -> int:

@@ -5,17 +5,22 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import psenet
 from psenet.configs.loader import DataOptions
+from psenet.configs.loader.auto import value_at
+from psenet.datasets.loading.machine import usable_cores
 from psenet.errors import DataError
 from psenet.launcher.checkpoints.folder import RunFolder
+from psenet.launcher.checkpoints.storage import save_arrays
 from psenet.launcher.commands import main
 from psenet.launcher.inference.loading import load_model
 from psenet.launcher.processes.placement import Placement
 from psenet.launcher.training.fit import choose_values, with_values
 from psenet.launcher.training.job import Request
+from psenet.launcher.training.preflight import initial_weights, model_shapes
 from tests.label_files import write_image
 from tests.runs import ROOT, manifest, train_here
 
@@ -63,10 +68,20 @@ def test_longer_words_and_a_gpu_get_larger_crops(tmp_path):
 
 def test_the_length_grows_with_the_words_until_the_machine_limits_it(tmp_path):
     few, many = (labelled(tmp_path / str(words), words=words) for words in (3, 900))
-    more_cores = Placement("cpu", 8, 8, 1)
+    more_cores = Placement("cpu", 8, 2, 1)
     assert fitted(few).train_cfg.epoch == fitted(few, placement=more_cores).train_cfg.epoch
     assert fitted(few).train_cfg.epoch < fitted(many).train_cfg.epoch
     assert fitted(many).train_cfg.epoch < fitted(many, placement=more_cores).train_cfg.epoch
+
+
+def test_ranks_beyond_the_cores_do_not_lengthen_a_run(tmp_path):
+    labelled(tmp_path, words=900)
+    full, crowded = (Placement("cpu", ranks, ranks, 1) for ranks in (usable_cores(), 4 * usable_cores()))
+    assert fitted(tmp_path, placement=crowded) == fitted(tmp_path, placement=full)
+
+
+def test_whole_epochs_never_make_a_run_shorter_than_the_least(tmp_path):
+    assert fitted(labelled(tmp_path), f"data.train.min_epoch_size={8 * 420}").train_cfg.epoch == 2
 
 
 def test_a_given_value_stays_and_the_others_follow_it(tmp_path):
@@ -104,6 +119,15 @@ def test_broken_labels_get_their_usual_error(tmp_path):
 def test_check_looks_at_the_data_as_training_will(tmp_path, capsys):
     assert main(["check", "finetune", "--data", str(labelled(tmp_path, height=60, length=120)), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["scaled_text_height"][1] == 24
+    (tmp_path / "gt_3.txt").write_text("1,2,3\n")
+    assert main(["check", "finetune", "--data", str(tmp_path), "--json"]) == 2
+    assert json.loads(capsys.readouterr().out)["scaled_text_height"][1] == 24
+
+
+def test_pack_takes_its_labels_as_the_recipe_asks_for_them(tmp_path, capsys):
+    assert main(["pack", "finetune", str(tmp_path / "words.lmdb"), "--data", str(labelled(tmp_path / "data"))]) == 0
+    assert main(["check", str(tmp_path / "words.lmdb"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["instances"] == 24
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +144,17 @@ def test_a_resumed_run_keeps_its_values_on_another_machine(run):
     for resume, same in ((True, True), (folder, True), (False, False)):
         found = settled(psenet.load_config("finetune", options), Placement("gpu", 8, 8, 1), folder, resume=resume)
         assert (found == psenet.load_config(manifest(folder)["config"])) == same
+
+
+def test_a_rank_that_its_launcher_restarts_goes_on_with_its_values(tmp_path, dist_train):
+    def start(step):  # as Paddle's launcher would, whose part this process plays
+        options = ("--overwrite", "--stop-after", step, "-o", "train_cfg.epoch=auto")
+        return dist_train(*options, env={"PADDLE_TRAINER_ID": "0"}).finish()
+
+    assert "Fitted to" in start("1")
+    again = start("2")
+    assert "Resuming after step 1" in again
+    assert "Fitted to" not in again
 
 
 def test_a_branch_keeps_its_own_values_unless_it_is_overwritten(run):
@@ -165,6 +200,26 @@ def test_the_backbone_follows_the_pretrained_weights(run):
     assert (config.model.backbone.last_stage, config.train_cfg.freeze_stages) == ("thin", 2)
     other = psenet.load_config("finetune", [*options, "model.backbone.type=resnet34"])
     assert settled(other).train_cfg.freeze_stages == 0
+
+
+def test_a_model_with_another_backbone_leaves_the_imagenet_weights_whole(tmp_path):
+    def saved(backbone, value):
+        model = psenet.load_config("finetune", [f"model.backbone.type={backbone}"]).model
+        weights = {key: np.full(shape, value, np.float32) for key, shape in model_shapes(model).items()}
+        save_arrays(tmp_path / f"{backbone}.pdparams", weights)
+        return tmp_path / f"{backbone}.pdparams"
+
+    options = {"model.backbone.pretrained": saved("resnet18", 1), "train_cfg.pretrain": saved("resnet50", 2)}
+    config, said = psenet.load_config("finetune", options), []
+    weights = initial_weights(config, model_shapes(config.model), said.append)
+    found = {(key.split(".")[0], array.flat[0]) for key, array in weights.items()}
+    assert found == {("backbone", 1), ("fpn", 2), ("det_head", 2)}
+    assert "another backbone" in said[1]
+
+
+def test_new_test_data_takes_the_size_that_the_run_was_validated_at():
+    saved = psenet.load_config("finetune", ["data.train.short_size=480", "data.val.short_size=1024"])
+    assert value_at(saved, "data.test.short_size") == 1024
 
 
 def test_the_recipe_serves_as_the_config_of_its_weights(run, tmp_path):
