@@ -52,7 +52,8 @@ class Group:
             from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
             with self._together() if self._over_gloo else self._exchanging():
-                fused_allreduce_gradients(list(gradients_of), None)
+                if gradients_of:  # Paddle 2.6 fails on none
+                    fused_allreduce_gradients(list(gradients_of), None)
                 dist.all_reduce(values)
         return values
 
