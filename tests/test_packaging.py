@@ -118,3 +118,4 @@ def test_the_wheel_holds_every_source_file_and_trains(checkout, python, tmp_path
         "-m", "psenet", "train", "quickstart", "--stop-after", "1", env={"PYTHONPATH": str(tmp_path / "site")}
     )
     assert "Stopped by --stop-after at step 1" in command.finish()
+    assert "--resume and a later --stop-after" in command.output

@@ -27,12 +27,12 @@ def check_tools(format: str) -> None:
         return
     import paddle
 
-    import_onnxruntime()
     if importlib.util.find_spec("paddle2onnx") is None:
         raise InputError(
-            "paddle2onnx is not installed. Run `pip install paddle2onnx` with Python 3.12 or older, for which "
-            "it has wheels. The export then runs with any Python."
+            "paddle2onnx is not installed. Run `pip install paddle2onnx onnxruntime` with Python 3.12 or older, "
+            "for which it has wheels. The export then runs with any Python."
         )
+    import_onnxruntime()
     if paddle.__version__.startswith("2."):
         raise InputError(
             f"paddle2onnx needs Paddle 3, and this is {paddle.__version__}. Export where `pip install paddlepaddle` "

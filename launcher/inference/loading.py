@@ -95,7 +95,7 @@ def _as_weights_show(config: Config, weights: Arrays, notify: Callable[[str], No
     """The same for weights with no config beside them. They tell their last stage, but not their scale."""
     if size_key(config) in config.auto:
         notify(
-            f"The config leaves short_size to training, so {_short_size(config)} is used. "
+            f"The config leaves short_size to training, so it defaults to {_short_size(config)}. "
             "Give the one that these weights were trained at with -o data.train.short_size=N."
         )
     shown = {LAST_STAGE: last_stage_of(weights)}

@@ -92,7 +92,9 @@ def parse_duration(value: float | str) -> float:
 
 
 def _conclude(outcome: Outcome, folder: Path, signal: str, display: Display) -> TrainResult:
-    saved = f"at step {outcome.step}, which is saved in {folder}. To go on, run the same command with --resume."
+    further = " and a later --stop-after, or none" * (outcome.reason == "--stop-after")
+    advice = f"To go on, run the same command with --resume{further}."
+    saved = f"at step {outcome.step}, which is saved in {folder}. {advice}"
     if outcome.reason == "signal":
         raise Interrupted(f"Stopped by {signal} {saved}")
     if outcome.reason == "finished":

@@ -235,7 +235,7 @@ def test_the_recipe_serves_as_the_config_of_its_weights(run, tmp_path):
     assert not said
     config = load(copy).config
     assert (config.model.backbone.last_stage, config.auto) == ("thin", ())
-    assert "so 736 is used" in said[0]
+    assert "defaults to 736" in said[0]
 
 
 def test_an_export_keeps_its_size_under_the_recipe():
