@@ -11,7 +11,15 @@ model = dict(
 )
 data = dict(
     batch_size=8,
-    train=dict(type="TextDataset", short_size="auto", img_size="auto", word_crops=1, holdout=0.15, min_epoch_size=400),
+    train=dict(
+        type="TextDataset",
+        short_size="auto",
+        img_size="auto",
+        final_img_size=384,
+        word_crops=1,
+        holdout=0.15,
+        min_epoch_size=400,
+    ),
 )
 train_cfg = dict(
     epoch="auto", lr=3e-3, warmup_steps=30, freeze_stages="auto", ema=0.99, eval_every="auto", tune_thresholds=True

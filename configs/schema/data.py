@@ -78,6 +78,8 @@ class TrainData(Section):
     #: False turns off all that is random: the image is scaled to `short_size` and its middle is cropped.
     is_transform: bool = True
     img_size: Pixels = 736
+    #: What smaller crops grow to for the last tenth of a run, as far as `short_size` allows.
+    final_img_size: Pixels | None = None
     #: The loader fills it in from `model.detection_head.num_classes`.
     kernel_num: MapCount = 7
     min_scale: Fraction = 0.4
@@ -89,6 +91,10 @@ class TrainData(Section):
     holdout: BelowOne = 0.0
     #: A set with fewer samples than this is repeated within each epoch.
     min_epoch_size: Count = 0
+
+    @property
+    def final_crop(self) -> int:
+        return max(self.img_size, min(self.final_img_size or 0, self.short_size))
 
 
 @dataclass(frozen=True, kw_only=True)

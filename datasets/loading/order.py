@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SHUFFLING, _SAMPLING, _WEIGHTING, _REPLACING = range(4)  # keep the random streams apart
+#: The share of a run's batches whose crops have their final size.
+FINAL_SHARE = 0.1
 
 
 class Draw(NamedTuple):
@@ -47,6 +49,12 @@ class SampleOrder:
     def steps_per_epoch(self) -> int:
         """An epoch drops its last partial batch."""
         return self.samples // self.batch_size
+
+    def final_from(self, epochs: int) -> tuple[int, int]:
+        """The epoch and slot at which the final batches of a run begin."""
+        batches = epochs * self.steps_per_epoch
+        epoch, batch = divmod(batches - round(FINAL_SHARE * batches), self.steps_per_epoch)
+        return epoch, batch * self.batch_size
 
     def epoch(self, epoch: int) -> NDArray[np.int64]:
         return np.random.default_rng((self.seed, _SHUFFLING, epoch)).permutation(self._members(epoch))

@@ -1,6 +1,7 @@
 """The training split as a data set of augmented samples."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,15 @@ _MAX_REPLACEMENTS = 30
 
 
 class TrainingSamples:
-    """Maps a `Draw` to its sample. It is built from the config in each process that loads."""
+    """Maps a `Draw` to its sample. It is built from the config in each process that loads.
 
-    def __init__(self, data: DataConfig, seed: int) -> None:
+    From the epoch and slot `final_from` on, crops have their final size.
+    """
+
+    def __init__(self, data: DataConfig, seed: int, final_from: tuple[int, int] | None = None) -> None:
         self._records = open_split(data, "train", seed)
         self._config, self._seed = data.train, seed
+        self._final, self._final_from = replace(data.train, img_size=data.train.final_crop), final_from
         recycle_image_memory()
 
     def name(self, draw: Draw) -> str:
@@ -31,7 +36,8 @@ class TrainingSamples:
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:
         record, skipped = self._load(draw)
-        sample = make_sample(record, self._config, draw.generator(self._seed))
+        final = self._final_from and (draw.epoch, draw.slot) >= self._final_from
+        sample = make_sample(record, self._final if final else self._config, draw.generator(self._seed))
         return {**sample, "name": record.name, "skipped": skipped}
 
     def _load(self, draw: Draw) -> tuple[Record, list[tuple[int, str]]]:
@@ -73,4 +79,4 @@ def reporting_skips(
 
 
 def sample_bytes(config: TrainData) -> int:
-    return config.img_size**2 * (3 + config.kernel_num // 8 + 1)
+    return config.final_crop**2 * (3 + config.kernel_num // 8 + 1)

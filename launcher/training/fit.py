@@ -27,6 +27,7 @@ _RETUNED = (
     "model.detection_head.loss_text.loss_weight",
     "model.detection_head.loss_kernel.loss_weight",
     "model.detection_head.loss_kernel.gap_weight",
+    "data.train.final_img_size",
     "data.train.word_crops",
     "train_cfg.lr",
     "train_cfg.ema",

@@ -14,7 +14,8 @@ from psenet.launcher.checkpoints.metrics import read_rows
 from psenet.launcher.training.schedule import Due, Position, splits_due
 
 MEMORY_ADVICE = (
-    "Raise train_cfg.accumulate, or lower data.batch_size, data.train.img_size, data.num_workers or --nprocs."
+    "Raise train_cfg.accumulate, or lower data.batch_size, data.train.img_size, data.train.final_img_size, "
+    "data.num_workers or --nprocs."
 )
 
 

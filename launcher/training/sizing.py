@@ -1,14 +1,15 @@
 """Chooses a run's scale, crop and length from its words and its machine. Nothing is timed, so the choice repeats."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from psenet.configs.loader import load_config
 from psenet.configs.loader.auto import value_at
-from psenet.configs.schema import Config
+from psenet.configs.schema import Config, TrainData
 from psenet.datasets.loading.machine import usable_cores
-from psenet.datasets.loading.order import SampleOrder
+from psenet.datasets.loading.order import FINAL_SHARE, SampleOrder
 from psenet.datasets.records import Records
 from psenet.datasets.text_sizes import TextSizes, measure_text
 from psenet.launcher.processes.placement import Placement
@@ -41,7 +42,8 @@ def fit_sizes(config: Config, records: Records, placement: Placement) -> Config:
         settle("data.val.short_size", short_size)
         settle("data.test.short_size", short_size)
         crop = settle("data.train.img_size", _crop(text, short_size, placement))
-        epochs = settle("train_cfg.epoch", _epochs(text, crop, order, placement))
+        train = replace(config.data.train, short_size=short_size, img_size=crop)
+        epochs = settle("train_cfg.epoch", _epochs(text, train, order, placement))
         settle("train_cfg.eval_every", math.ceil(epochs / _EVALUATIONS))
     return load_config(config, values)
 
@@ -57,8 +59,9 @@ def _crop(text: TextSizes, short_size: int, placement: Placement) -> int:
     return min(_whole_strides(wanted, *_CROPS[placement.device]), short_size)
 
 
-def _epochs(text: TextSizes, crop: int, order: SampleOrder, placement: Placement) -> int:
-    crops = min(_BUDGET[placement.device] * _power(placement) / crop**2, _CROPS_PER_WORD * text.words)
+def _epochs(text: TextSizes, train: TrainData, order: SampleOrder, placement: Placement) -> int:
+    pixels = (1 - FINAL_SHARE) * train.img_size**2 + FINAL_SHARE * train.final_crop**2
+    crops = min(_BUDGET[placement.device] * _power(placement) / pixels, _CROPS_PER_WORD * text.words)
     return max(round(crops / order.batch_size / order.steps_per_epoch), math.ceil(_MIN_STEPS / order.steps_per_epoch))
 
 

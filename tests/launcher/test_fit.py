@@ -80,6 +80,15 @@ def test_ranks_beyond_the_cores_do_not_lengthen_a_run(tmp_path):
     assert fitted(tmp_path, placement=crowded) == fitted(tmp_path, placement=full)
 
 
+def test_larger_crops_at_the_end_are_paid_for_with_fewer_steps(tmp_path):
+    labelled(tmp_path, words=900)
+    options, one_core = ("data.train.img_size=192", "data.train.short_size=736"), Placement("cpu", 1, 1, 1)
+    plain, grown = (
+        fitted(tmp_path, *options, f"data.train.final_img_size={side}", placement=one_core) for side in (None, 384)
+    )
+    assert plain.train_cfg.epoch / grown.train_cfg.epoch == pytest.approx(0.9 + 0.1 * 2**2, abs=0.05)
+
+
 def test_whole_epochs_never_make_a_run_shorter_than_the_least(tmp_path):
     assert fitted(labelled(tmp_path), f"data.train.min_epoch_size={8 * 420}").train_cfg.epoch == 2
 

@@ -38,6 +38,17 @@ def test_a_run_broken_anywhere_matches_the_unbroken_one(tmp_path, options):
         assert column(broken, key) == column(whole, key)
 
 
+def test_crops_grow_for_the_last_tenth_wherever_a_run_is_broken(tmp_path):
+    options = ["train_cfg.epoch=5", "data.train.final_img_size=96"]
+    train_here(tmp_path / "plain", options[0])
+    train_here(tmp_path / "whole", *options)
+    for step in (18, 19, None):
+        train_here(tmp_path / "broken", *options, resume=True, stop_after=step)
+    plain, whole = (column(tmp_path / name, "loss") for name in ("plain", "whole"))
+    assert [ours == theirs for ours, theirs in zip(whole, plain, strict=True)] == [True] * 18 + [False] * 2
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
 def test_resuming_seeks_without_reading_the_batches_before(tmp_path):
     journal = tmp_path / "journal"
     options = ["data.train.type=tests.user_classes:Misbehaves", f"data.train.journal={journal}"]

@@ -53,10 +53,11 @@ def train_rank(job: Job, link: Link, group: Group) -> Outcome:
 
 def _start_loading(job: Job, link: Link, group: Group) -> Iterator[dict[str, Any]]:
     """One iterator serves the whole run, and starts at the checkpoint's batch without making those before."""
-    draws = job.data.order.batches(range(job.start.batch, job.start.batch + job.steps), group.rank, group.size)
-    samples = partial(TrainingSamples, job.config.data, job.config.train_cfg.seed)
+    order, options = job.data.order, job.config.train_cfg
+    draws = order.batches(range(job.start.batch, job.start.batch + job.steps), group.rank, group.size)
+    samples = partial(TrainingSamples, job.config.data, options.seed, order.final_from(options.epoch))
     batches = iter(SafeLoader(samples, draws, collate, job.loading, on_worker_death=link.fail))
-    return reporting_skips(batches, job.data.order.records, lambda text: link.send(Notice(text)))
+    return reporting_skips(batches, order.records, lambda text: link.send(Notice(text)))
 
 
 def _initial_state(job: Job, group: Group) -> State | None:

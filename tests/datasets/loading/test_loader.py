@@ -48,6 +48,15 @@ def test_a_class_with_open_handles_gives_the_same_batches_in_parallel(tmp_path, 
 
 
 @pytest.mark.parametrize("plan", [SERIAL, *PARALLEL])
+@pytest.mark.parametrize(("asked", "side"), [(None, 64), (32, 64), (96, 96), (999, 128)])
+def test_crops_grow_at_the_end_but_never_shrink_or_pass_the_short_side(plan, asked, side):
+    data, order = psenet.load_config(TINY, {"data.train.final_img_size": asked}).data, SampleOrder(12, 4, 0)
+    samples = partial(TrainingSamples, data, 0, order.final_from(epochs=7))
+    batches = SafeLoader(samples, order.batches(range(17, 21), rank=1, ranks=2), collate, plan)
+    assert [batch["images"].shape[1] for batch in batches] == [64, 64, side, side]
+
+
+@pytest.mark.parametrize("plan", [SERIAL, *PARALLEL])
 @pytest.mark.parametrize(("fault", "kind"), [("raise", "ValueError: this record"), ("stop iteration", "StopIteration")])
 def test_an_exception_surfaces_with_its_record_and_traceback(plan, fault, kind):
     with pytest.raises(LoaderError, match=rf"(?s)Misbehaves\[5\].*user_classes.py.*in misbehave.*{kind}"):
