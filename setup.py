@@ -8,6 +8,7 @@ setup(
     package_dir={"psenet": "psenet", **{f"psenet.{folder}": folder for folder in FOLDERS}},
     packages=[
         "psenet",
+        "psenet.system",
         *(f"psenet.{folder}" for folder in FOLDERS),
         *(
             f"psenet.{folder}.{package}"
@@ -15,6 +16,6 @@ setup(
             for package in find_namespace_packages(folder, exclude=["*__pycache__"])
         ),
     ],
-    package_data={"psenet": ["py.typed"], "psenet.launcher.watching.report": ["*.css"]},
+    package_data={"psenet": ["py.typed"], "psenet.launcher.reports": ["*.css"]},
     include_package_data=False,
 )

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.processes import ROOT, TAG, kill_all, spawned_by, tagged
-from psenet.launcher.checkpoints.metrics import Row, read_rows
+from psenet.launcher.runs.metrics import Row, read_rows
 
 
 class Run:

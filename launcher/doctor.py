@@ -15,11 +15,11 @@ import psutil
 import psenet
 from psenet.configs.schema import DataConfig, TrainData
 from psenet.datasets.loading.plan import Machine, plan_loading
-from psenet.datasets.loading.training import sample_bytes
 from psenet.errors import InputError, Interrupted, RunError
-from psenet.launcher.processes.placement import Placement, count_gpus, place
-from psenet.launcher.processes.signals import StopSignals
-from psenet.launcher.processes.supervisor import Supervisor
+from psenet.launcher.detection.samples import sample_bytes
+from psenet.launcher.runtime.placement import Placement, count_gpus, place
+from psenet.launcher.runtime.signals import StopSignals
+from psenet.launcher.runtime.supervisor import Supervisor
 
 _GB = 2**30
 #: Three generations of ResNet-50 with Adam, the weights of ten epochs, and the best weights.

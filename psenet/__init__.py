@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from psenet import errors
+from psenet.system import logs  # noqa: F401 (it keeps the logger silent until a program asks for its messages)
 
 __version__ = "0.1.0"
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from psenet.configs.loader import load_config
     from psenet.configs.schema import Config
     from psenet.datasets.loading.general import make_loader
+    from psenet.launcher.engine.run import train
     from psenet.launcher.inference.detector import Detector
-    from psenet.launcher.processes.general import launch
-    from psenet.launcher.training.run import train
+    from psenet.launcher.runtime.general import launch
     from psenet.models.postprocess import Detection
 
 __all__ = ["Config", "Detection", "Detector", "errors", "launch", "load_config", "make_loader", "train"]
@@ -29,10 +29,10 @@ _HOMES = {
     "Config": "psenet.configs.schema",
     "Detection": "psenet.models.postprocess",
     "Detector": "psenet.launcher.inference.detector",
-    "launch": "psenet.launcher.processes.general",
+    "launch": "psenet.launcher.runtime.general",
     "load_config": "psenet.configs.loader",
     "make_loader": "psenet.datasets.loading.general",
-    "train": "psenet.launcher.training.run",
+    "train": "psenet.launcher.engine.run",
 }
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from psenet.launcher.processes.environment import import_paddle
+from psenet.launcher.runtime.environment import import_paddle
 from tests.runs import ROOT, TINY, Command
 
 SHARED = ROOT.parent / "shared"

@@ -13,15 +13,16 @@ import pytest
 
 import psenet
 from benchmarks.processes import ROOT, TAG, kill_all, spawned_by, tagged
-from psenet.launcher.checkpoints.folder import RunFolder
-from psenet.launcher.checkpoints.metrics import read_rows
-from psenet.launcher.processes.link import Link
-from psenet.launcher.processes.placement import Placement
-from psenet.launcher.training.fit import choose_values, with_values
-from psenet.launcher.training.job import Request
-from psenet.launcher.training.origin import check_resume_option
-from psenet.launcher.training.preflight import inspect_data, plan_for
-from psenet.launcher.training.start import idle_outcome, open_job
+from psenet.launcher.engine.fit import choose_values, with_values
+from psenet.launcher.engine.job import Request
+from psenet.launcher.engine.origin import check_resume_option
+from psenet.launcher.engine.preflight import inspect_data, plan_for
+from psenet.launcher.engine.start import idle_outcome, open_job
+from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.metrics import read_rows
+from psenet.launcher.runtime.link import Link
+from psenet.launcher.runtime.placement import Placement
+from psenet.system.logs import messages_to
 
 #: 24 images in batches of 6, so 4 steps an epoch and 12 in all.
 TINY = str(ROOT / "tests" / "fixtures" / "tiny.yaml")
@@ -92,8 +93,8 @@ class Command:
 
 def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, stop_after=None):
     """One rank with no process of its own, which saves the seconds of a start. Returns what it said."""
-    from psenet.launcher.processes.group import Group
-    from psenet.launcher.training.rank.loop import train_rank
+    from psenet.launcher.engine.loop import train_rank
+    from psenet.launcher.runtime.group import Group
 
     said = []
     request = Request(
@@ -109,8 +110,9 @@ def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, s
     if request.config.auto:
         request = with_values(request, choose_values(request, placement, said.append))
     data, loading = inspect_data(request.config, said.append), plan_for(request.config, placement, said.append)
-    job = open_job(request, data, loading, said.append)
-    outcome = idle_outcome(job) or train_rank(job, link, Group(link, placement))
+    with messages_to(said.append):
+        job = open_job(request, data, loading, said.append)
+        outcome = idle_outcome(job) or train_rank(job, link, Group(link, placement))
     return "\n".join([*said, outcome.reason])
 
 

@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *DOCS]
-SOURCE_FOLDERS = ("configs", "datasets", "launcher", "models")
+SOURCE_FOLDERS = ("configs", "datasets", "launcher", "models", "psenet/system")
 
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 COMMAND = re.compile(r"(?:^ *(?:\$ )?(?:\w+=\S* +)*psenet|(?<!\S)(?:python3? +)?(dist_train\.py))( +[^=\s].*)")

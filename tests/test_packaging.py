@@ -65,7 +65,7 @@ def imports():
 def test_imports_run_one_way(imports):
     for importer, module in imports:
         folder = importer.split(".")[1]
-        allowed = {f"psenet.{name}" for name in (folder, "errors", *LAYERS[folder])}
+        allowed = {f"psenet.{name}" for name in (folder, "errors", "system", *LAYERS[folder])}
         assert ".".join(module.split(".")[:2]) in allowed, f"{importer} imports {module}"
 
 
@@ -93,6 +93,7 @@ def checkout(tmp_path):
         (target / "psenet" / folder).write_text(f"../{folder}")
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE", "dist_train.py", "psenet/py.typed"):
         shutil.copy(ROOT / name, target / name)
+    shutil.copytree(ROOT / "psenet" / "system", target / "psenet" / "system")
     for path in (ROOT / "psenet").glob("*.py"):
         shutil.copy(path, target / "psenet")
     return target

@@ -11,8 +11,8 @@ from benchmarks.processes import ROOT
 from benchmarks.speed import commands, parts
 from benchmarks.speed.report import HEADER, Row, projection
 from benchmarks.speed.settings import BUILD, Settings
-from psenet.datasets.loading.machine import usable_cores
-from psenet.launcher.processes.placement import count_gpus, place
+from psenet.launcher.runtime.placement import count_gpus, place
+from psenet.system.machine import usable_cores
 
 #: The key of a row, and what measures it along with its neighbours.
 CONTESTS = {

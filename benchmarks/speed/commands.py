@@ -12,7 +12,7 @@ from benchmarks.processes import ROOT
 from benchmarks.speed.contest import clean_environment, on_cores
 from benchmarks.speed.report import Row
 from benchmarks.speed.settings import BUILD, RECIPE, Settings
-from psenet.launcher.checkpoints.metrics import read_rows
+from psenet.launcher.runs.metrics import read_rows
 
 
 def scaling(settings: Settings) -> Iterator[Row]:

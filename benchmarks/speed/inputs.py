@@ -11,7 +11,7 @@ from benchmarks.speed.settings import Settings
 from psenet.datasets.records import Instance
 from psenet.datasets.sources import open_split
 from psenet.datasets.sources.layouts import LAYOUTS
-from psenet.datasets.targets import draw_targets
+from psenet.models.pse.targets import draw_targets
 
 MAPS = 7
 #: The height and width of an ICDAR 2015 photograph, and of the network's input for it.
@@ -73,4 +73,8 @@ def logits_like(masks: np.ndarray) -> np.ndarray:
 def _drawn(polygons: Sequence[np.ndarray], size: tuple[int, int]) -> np.ndarray:
     outline = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * size[::-1]
     words = [Instance(polygon.astype(np.float32)) for polygon in polygons]
-    return logits_like(draw_targets(words, outline, size, MAPS, min_scale=0.4))
+    return logits_like(
+        draw_targets(
+            [word.polygon for word in words], [word.ignore for word in words], outline, size, MAPS, min_scale=0.4
+        )
+    )

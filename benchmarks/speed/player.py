@@ -9,7 +9,7 @@ import sys
 import cv2
 
 from benchmarks.speed.settings import Settings
-from psenet.launcher.processes.placement import Placement, use_device
+from psenet.launcher.runtime.placement import Placement, use_device
 
 
 def main() -> None:

@@ -2,41 +2,63 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from psenet.configs.loader.auto import stand_in
 from psenet.configs.loader.draft import Draft
 from psenet.configs.loader.files import draft_of_object, read_draft
 from psenet.configs.loader.overrides import DataOptions, apply_overrides, replace_sources
-from psenet.configs.loader.rules import check_agreement, fill_in
-from psenet.configs.loader.typed import build, to_plain
-from psenet.configs.schema import Config
+from psenet.configs.loader.rules import check_detector, check_task, check_task_draft, fill_in
+from psenet.configs.loader.typed import build_section, to_plain
+from psenet.configs.schema import Config, TaskConfig
+from psenet.errors import ConfigError
 
-__all__ = ["ConfigLike", "DataOptions", "Overrides", "load_config", "load_with_data", "to_plain"]
+__all__ = ["ConfigLike", "DataOptions", "Overrides", "load_config", "load_detector_config", "to_plain", "validate"]
 
 #: A path or recipe name, a dict, a `Config`, or an mmcv or mmengine `Config` (which has no common base).
-ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | Any
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | TaskConfig | Any
 Overrides = Iterable[str] | Mapping[str, Any]
 
 
-def load_config(config: ConfigLike, overrides: Overrides = ()) -> Config:
+_OWN_DATA = DataOptions()
+
+
+def load_config(config: ConfigLike, overrides: Overrides = ()) -> Config | TaskConfig:
     """Read and validate a config. `overrides` are `"key=value"` strings, or a dict with dotted keys."""
-    return load_with_data(config, overrides, DataOptions())
+    return validate(read_config(config), overrides)
 
 
-def load_with_data(config: ConfigLike, overrides: Overrides, data: DataOptions) -> Config:
-    """`load_config`, with the sources replaced as `--data` and `--val` ask."""
-    draft = _draft_of(config)
-    apply_overrides(draft, overrides)
-    replace_sources(draft, data)
-    fill_in(draft)
-    validated = build(draft)
-    check_agreement(validated, draft)
-    return validated
+def load_detector_config(config: ConfigLike, overrides: Overrides = (), data: DataOptions = _OWN_DATA) -> Config:
+    """`load_config` for the commands that serve only text detectors."""
+    loaded = validate(read_config(config), overrides, data)
+    if isinstance(loaded, TaskConfig):
+        raise ConfigError(
+            f"The config is that of the task {loaded.task.type}, and this command is for text detectors. "
+            "Read a task's best.pdparams with paddle.load, and see its curves with `psenet report`."
+        )
+    return loaded
 
 
-def _draft_of(config: ConfigLike) -> Draft:
+def read_config(config: ConfigLike) -> Draft:
     if isinstance(config, str | os.PathLike):
         return read_draft(os.fspath(config))
-    if isinstance(config, Config):
+    if isinstance(config, Config | TaskConfig):
         return Draft(to_plain(config), "config")
     return draft_of_object(config)
+
+
+def validate(draft: Draft, overrides: Overrides = (), data: DataOptions = _OWN_DATA) -> Config | TaskConfig:
+    """Apply `-o`, then `--data` and the options that go with it, and check the result."""
+    apply_overrides(draft, overrides)
+    if draft.values.get("task") is not None:
+        check_task_draft(draft, data)
+        task_config = build_section(TaskConfig, draft.values, "", draft)
+        check_task(task_config, draft)
+        return task_config
+    replace_sources(draft, data)
+    fill_in(draft)
+    auto = stand_in(draft)
+    config = replace(build_section(Config, draft.values, "", draft), auto=auto)
+    check_detector(config, draft)
+    return config

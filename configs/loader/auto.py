@@ -1,5 +1,7 @@
 """The keys that may be `auto`, which training fits to the data and the machine before it starts."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -35,6 +37,7 @@ def auto_values(config: Config, source: Config) -> dict[str, int | str]:
 
 
 def value_at(config: Config, key: str) -> Any:
+    """The value of a dotted key."""
     return attrgetter(size_key(config, key.split(".")[1]) if key.endswith(".short_size") else key)(config)
 
 
@@ -42,3 +45,15 @@ def size_key(config: Config, split: str = "test") -> str:
     """The key that holds the `short_size` of a split. One that is not there takes that of the split before it."""
     splits = ("test", "val", "train")
     return next(f"data.{name}.short_size" for name in splits[splits.index(split) :] if getattr(config.data, name))
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """Give some `auto` keys their values, which ends their being `auto`."""
+
+    def put(section: Any, key: str, value: Any) -> Any:
+        name, _, rest = key.partition(".")
+        return replace(section, **{name: put(getattr(section, name), rest, value) if rest else value})
+
+    for key, value in values.items():
+        config = put(config, key, value)
+    return replace(config, auto=tuple(key for key in config.auto if key not in values))

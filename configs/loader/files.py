@@ -20,7 +20,7 @@ from psenet.configs.loader.draft import Draft, plain_copy
 from psenet.errors import ConfigError
 
 RECIPES = Path(__file__).resolve().parents[1]
-SECTIONS = ("model", "data", "train_cfg", "test_cfg")
+SECTIONS = ("model", "task", "data", "train_cfg", "test_cfg")
 SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
 

@@ -3,11 +3,26 @@
 import difflib
 import json
 import pickle
+from dataclasses import astuple
 from typing import Any
 
 from psenet.configs.loader.draft import Draft
-from psenet.configs.schema import STAGE_CHANNELS, Config, Section, Source
+from psenet.configs.loader.overrides import DataOptions
+from psenet.configs.schema import STAGE_CHANNELS, Config, Section, Source, TaskConfig, TrainConfig
 from psenet.configs.schema.data import HOLDOUT, LOCATING_KEYS, MIX, SOURCE_TYPES
+from psenet.configs.schema.training import Arguments
+from psenet.errors import ConfigError
+
+_SCORES = ("hmean", "precision", "recall")
+_DETECTOR_KEYS = (
+    "model",
+    "test_cfg",
+    "data.train",
+    "data.val",
+    "data.test",
+    "train_cfg.freeze_stages",
+    "train_cfg.tune_thresholds",
+)
 
 
 def fill_in(draft: Draft) -> None:
@@ -56,7 +71,38 @@ def _fill_in_mix(section: dict[str, Any], key: str, draft: Draft) -> list[dict[s
     return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list | tuple) else []
 
 
-def check_agreement(config: Config, draft: Draft) -> None:
+def check_task_draft(draft: Draft, data: DataOptions) -> None:
+    """Refuse what only a detector has, in words that say so."""
+    for option, value in zip(("--data", "--val", "--data", "--format", "--images"), astuple(data), strict=True):
+        if value:
+            raise ConfigError(f"{option} is for a text detector's labels. Give a task its data with -o task.KEY=VALUE.")
+    for key in _DETECTOR_KEYS:
+        if draft.get(key):
+            raise draft.error(key, f"{key} belongs to a text detector, and this config has a `task`. Remove it.")
+
+
+def check_task(config: TaskConfig, draft: Draft) -> None:
+    _check_training(config.train_cfg, draft)
+    check_arguments(config.task.arguments, "task", draft)
+
+
+def check_arguments(arguments: Arguments, key: str, draft: Draft) -> None:
+    for name, value in arguments:
+        try:
+            pickle.dumps(value)
+            json.dumps(value, default=str)  # as checkpoint.json will hold it
+        except Exception:
+            raise draft.error(
+                f"{key}.{name}",
+                f"{key}.{name} is {value!r}, which cannot be saved or sent to another process. "
+                "Pass a plain value, such as a path, and build the object inside your class.",
+            ) from None
+
+
+def check_detector(config: Config, draft: Draft) -> None:
+    _check_training(config.train_cfg, draft)
+    if (best := config.train_cfg.best) not in (None, *_SCORES):
+        raise draft.error("train_cfg.best", f"train_cfg.best is {best!r}. Set it to {' or '.join(_SCORES)}.")
     _check_model(config, draft)
     for split in ("train", "val", "test"):
         if section := getattr(config.data, split):
@@ -67,10 +113,13 @@ def check_agreement(config: Config, draft: Draft) -> None:
             f"data.train.holdout is {config.data.train.holdout}, but data.val has a source of its own. "
             "Set data.val=None, or data.train.holdout=0.",
         )
-    if config.train_cfg.momentum and config.train_cfg.optimizer != "SGD":
+
+
+def _check_training(options: TrainConfig, draft: Draft) -> None:
+    if options.momentum and options.optimizer != "SGD":
         raise draft.error(
             "train_cfg.momentum",
-            f"train_cfg.momentum is {config.train_cfg.momentum}, which {config.train_cfg.optimizer} "
+            f"train_cfg.momentum is {options.momentum}, which {options.optimizer} "
             "does not use. Set it to 0, or set train_cfg.optimizer=SGD.",
         )
 
@@ -120,16 +169,7 @@ def _check_section(section: Section, key: str, draft: Draft) -> None:
 
 def _check_source(source: Source, key: str, draft: Draft) -> None:
     if ":" in source.type:
-        for name, value in source.arguments:
-            try:
-                pickle.dumps(value)
-                json.dumps(value, default=str)  # as checkpoint.json will hold it
-            except Exception:
-                raise draft.error(
-                    f"{key}.{name}",
-                    f"{key}.{name} is {value!r}, which cannot be saved or sent to another process. "
-                    "Pass a plain value, such as a path, and build the object inside your class.",
-                ) from None
+        check_arguments(source.arguments, key, draft)
         return
     if source.type not in SOURCE_TYPES:
         close = difflib.get_close_matches(source.type, list(SOURCE_TYPES), n=1)

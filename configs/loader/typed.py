@@ -2,17 +2,20 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import os
+import sys
 import types
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from psenet.configs.loader.auto import AUTO, STAND_INS, stand_in
+from psenet.configs.loader.auto import AUTO, STAND_INS
 from psenet.configs.loader.draft import Draft
-from psenet.configs.schema import Config, Source
+from psenet.configs.schema import Config, Source, TaskConfig
 from psenet.configs.schema.data import LOCATING_KEYS
+from psenet.configs.schema.training import ImportName, TaskSection
 
 _WORDING = {int: "a whole number", float: "a number", bool: "True or False", str: "text", type(None): "None"}
 
@@ -21,15 +24,10 @@ class _Mismatch(Exception):
     """A value does not have the annotated type."""
 
 
-def build(draft: Draft) -> Config:
-    auto = stand_in(draft)
-    return dataclasses.replace(_build_section(Config, draft.values, "", draft), auto=auto)
-
-
-def to_plain(config: Config) -> dict[str, Any]:
-    """Dicts and lists that `build` turns back into the same config."""
+def to_plain(config: Config | TaskConfig) -> dict[str, Any]:
+    """Dicts and lists that `load_config` turns back into the same config."""
     draft = Draft(_plain(config), "config")
-    for key in config.auto:
+    for key in config.auto if isinstance(config, Config) else ():
         if draft.get(key) == STAND_INS[key]:  # else the caller has put a value there with `dataclasses.replace`
             draft.put(key, AUTO)
     return draft.values
@@ -37,9 +35,9 @@ def to_plain(config: Config) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        names = _keys(type(value), value.type if isinstance(value, Source) else None)
+        names = _keys(type(value), getattr(value, "type", None))
         plain = {name: _plain(getattr(value, name)) for name in names}
-        return plain | dict(value.arguments) if isinstance(value, Source) else plain
+        return plain | dict(getattr(value, "arguments", ()))
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
@@ -54,22 +52,23 @@ def all_keys(section: type = Config, prefix: str = "") -> Iterator[str]:
 
 
 def _keys(section: type, source_type: Any = None) -> dict[str, dataclasses.Field[Any]]:
-    hidden = ("arguments", "auto", *(LOCATING_KEYS if _is_custom(source_type) else ()))
+    hidden = ("arguments", "auto", *(LOCATING_KEYS if issubclass(section, Source) and _is_custom(source_type) else ()))
     return {field.name: field for field in dataclasses.fields(section) if field.name not in hidden}
 
 
 def _is_custom(source_type: Any) -> bool:
-    return isinstance(source_type, str) and ":" in source_type
+    return isinstance(source_type, type) or (isinstance(source_type, str) and ":" in source_type)
 
 
-def _build_section(section: type, values: dict[Any, Any], prefix: str, draft: Draft) -> Any:
-    source_type = values.get("type") if issubclass(section, Source) else None
+def build_section(section: type, values: dict[Any, Any], prefix: str, draft: Draft) -> Any:
+    """A section that names a user's class as its `type` keeps the keys that are not ours as `arguments`."""
+    source_type = values.get("type") if hasattr(section, "arguments") else None
     fields = _keys(section, source_type)
     built: dict[str, Any] = {}
     others = [name for name in values if name not in fields]
     if _is_custom(source_type):
         built["arguments"] = tuple((str(name), values[name]) for name in others)
-    elif others:
+    elif others and section is not TaskSection:  # whose `type` is then what is wrong
         raise draft.error(f"{prefix}{others[0]}", _unknown_key(prefix, str(others[0]), list(fields)))
     for name, field in fields.items():
         key = prefix + name
@@ -77,13 +76,15 @@ def _build_section(section: type, values: dict[Any, Any], prefix: str, draft: Dr
             try:
                 built[name] = _convert(field.type, values[name], key, draft)
             except _Mismatch:
-                raise draft.error(key, _wrong_value(key, values[name], field.type)) from None
+                raise draft.error(key, _wrong_value(key, values[name], field.type, draft)) from None
         elif field.default is dataclasses.MISSING:
             raise draft.error(key, f"{key} is missing. Set it to {_describe(field.type)}.")
     return section(**built)
 
 
 def _convert(kind: Any, value: Any, key: str, draft: Draft) -> Any:
+    if callable(value) and (kind == ImportName or key.endswith(".type")):
+        value = _import_name(value, key, draft)
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, types.UnionType):
         for option in arguments:
@@ -99,14 +100,27 @@ def _convert(kind: Any, value: Any, key: str, draft: Draft) -> Any:
         if isinstance(value, str) and value in arguments:
             return value
     elif origin is tuple:
+        if arguments[0] == ImportName and (isinstance(value, str) or callable(value)):
+            value = [value]
         if isinstance(value, list | tuple):
             return tuple(_convert(arguments[0], item, f"{key}.{i}", draft) for i, item in enumerate(value))
     elif isinstance(kind, type) and dataclasses.is_dataclass(kind):
         if isinstance(value, dict):
-            return _build_section(kind, value, f"{key}.", draft)
+            return build_section(kind, value, f"{key}.", draft)
     else:
         return _convert_scalar(kind, value)
     raise _Mismatch
+
+
+def _import_name(value: Any, key: str, draft: Draft) -> str:
+    """The name by which other processes, and later ones, find a class or a function."""
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
+    holder: Any = sys.modules.get(module or "")
+    if functools.reduce(lambda outer, inner: getattr(outer, inner, None), name.split("."), holder) is not value:
+        raise draft.error(
+            key, f"{key} is {value!r}, which cannot be imported by name. Define it at the top of a module."
+        )
+    return f"{module}:{name}"
 
 
 def _convert_scalar(kind: type, value: Any) -> Any:
@@ -140,8 +154,9 @@ def _describe(kind: Any) -> str:
     return _WORDING.get(kind, "a dict of its keys")
 
 
-def _wrong_value(key: str, value: Any, kind: Any) -> str:
-    return f"{key} is {value!r}. Set it to {_describe(kind)}{f', or {AUTO!r}' * (key in STAND_INS)}."
+def _wrong_value(key: str, value: Any, kind: Any, draft: Draft) -> str:
+    may_be_auto = key in STAND_INS and not draft.get("task")
+    return f"{key} is {value!r}. Set it to {_describe(kind)}{f', or {AUTO!r}' * may_be_auto}."
 
 
 def _unknown_key(prefix: str, name: str, known: list[str]) -> str:

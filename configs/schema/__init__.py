@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from psenet.configs.schema.data import DataConfig, EvalData, Section, Source, TrainData
-from psenet.configs.schema.model import STAGE_CHANNELS, BackboneConfig, HeadConfig, ModelConfig
-from psenet.configs.schema.run import TestConfig, TrainConfig
+from psenet.configs.schema.model import STAGE_CHANNELS, BackboneConfig, HeadConfig, ModelConfig, TestConfig
+from psenet.configs.schema.training import TaskConfig, TrainConfig
 
 __all__ = [
     "STAGE_CHANNELS",
@@ -16,6 +16,7 @@ __all__ = [
     "ModelConfig",
     "Section",
     "Source",
+    "TaskConfig",
     "TestConfig",
     "TrainConfig",
     "TrainData",
@@ -24,7 +25,7 @@ __all__ = [
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A validated config. Make one with `psenet.load_config`."""
+    """A detector's validated config. Make one with `psenet.load_config`."""
 
     model: ModelConfig
     data: DataConfig

@@ -1,10 +1,12 @@
 """The `data` section."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from psenet.configs.schema.ranges import BelowOne, Count, Fraction, MapCount, Pixels, PositiveInt, Range
+from psenet.configs.schema.model import MapCount
+from psenet.configs.schema.training import Arguments, BelowOne, Count, Fraction, LoaderConfig, PositiveInt, Range
 
+Pixels = Annotated[int, Range("from 32 to 16384", lambda value: 32 <= value <= 16384)]
 Weight = Annotated[float, Range("above 0 and up to 1000", lambda value: 0 < value <= 1000)]
 
 #: The built-in values of a source's `type`, with the keys that locate its data. Any other is `module:Class`.
@@ -42,7 +44,7 @@ class Source:
     #: Use the first so many records only.
     limit: PositiveInt | None = None
     #: The keyword arguments of a `module:Class`: the keys of its section that are not ours.
-    arguments: tuple[tuple[str, Any], ...] = ()
+    arguments: Arguments = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,11 +100,7 @@ class TrainData(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig:
-    #: The global batch, over all ranks.
-    batch_size: PositiveInt = 16
-    #: For each rank.
-    num_workers: Count | Literal["auto"] = "auto"
+class DataConfig(LoaderConfig):
     train: TrainData
     val: EvalData | None = None
     test: EvalData | None = None

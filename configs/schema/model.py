@@ -1,9 +1,11 @@
-"""The `model` section."""
+"""A detector's `model` and `test_cfg` sections."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from psenet.configs.schema.ranges import MapCount, NonNegative, PositiveInt
+from psenet.configs.schema.training import Fraction, NonNegative, PositiveInt, Range
+
+MapCount = Annotated[int, Range("from 2 to 32", lambda value: 2 <= value <= 32)]
 
 #: The channels of each backbone's four stages, at strides 4, 8, 16 and 32.
 STAGE_CHANNELS: dict[str, tuple[int, int, int, int]] = {
@@ -72,3 +74,17 @@ class ModelConfig:
     backbone: BackboneConfig
     neck: NeckConfig = NeckConfig()
     detection_head: HeadConfig = HeadConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TestConfig:
+    __test__ = False  # pytest collects classes by this prefix
+
+    min_score: Fraction = 0.85
+    min_area: NonNegative = 16
+    #: How many maps decoding uses, from the text map on. The loader fills in all of them.
+    kernel_num: MapCount = 7
+    bbox_type: Literal["rect", "poly"] = "rect"
+    protocol: Literal["iou", "deteval"] = "iou"
+    #: Where `evaluate` writes its detections: a zip, or else a folder.
+    result_path: str | None = None

@@ -11,12 +11,12 @@ from psenet.datasets.checking.findings import Findings, examine
 from psenet.datasets.checking.overlap import mispairing
 from psenet.datasets.checking.report import SplitReport
 from psenet.datasets.formats import FORMATS
-from psenet.datasets.loading.machine import usable_cores
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.problems import Problem, too_many
 from psenet.datasets.records import Records
 from psenet.datasets.sources import SPLITS, Split, open_source, select_split
 from psenet.errors import InputError
+from psenet.system.machine import usable_cores
 
 Progress = Callable[[Sequence[int], str], Iterable[int]]
 

@@ -15,11 +15,12 @@ from typing import Any
 import cv2
 import paddle
 
-from psenet.datasets.loading import lifeline, parcel, shared_memory
+from psenet.datasets.loading import parcel
 from psenet.datasets.loading.parcel import Fault
 from psenet.datasets.loading.plan import PREFETCH, LoaderPlan
 from psenet.datasets.sharing import lmdb_sharing
 from psenet.errors import LoaderError
+from psenet.system import processes, shared_memory
 
 #: The indices of a batch, or its samples as threads are loading them, or a failure of the sampler.
 _Task = Sequence[Any] | Fault
@@ -139,7 +140,7 @@ class SafeLoader(paddle.io.DataLoader):
     def _from_processes(self) -> Iterator[Any]:
         in_main_thread = threading.current_thread() is threading.main_thread()
         self.worker_init_fn = functools.partial(_prepare_worker, in_main_thread)
-        with lifeline.stop_signals_held(), _safe_to_fork():
+        with processes.stop_signals_held(), _safe_to_fork():
             workers = _Workers(self._start(), self._on_worker_death)
         try:
             yield None
@@ -181,7 +182,7 @@ class _Workers:
         number, process = next(pair for pair in enumerate(self._processes) if pair[1].sentinel in ended)
         process.join()
         self._death = LoaderError(
-            f"Loader worker {number} (process {process.pid}) {lifeline.describe_exit(process.exitcode)}."
+            f"Loader worker {number} (process {process.pid}) {processes.describe_exit(process.exitcode)}."
         )
         if self._on_death:
             self._on_death(self._death)
@@ -226,12 +227,12 @@ def _stop_reading(iterator: Any) -> None:
 
 
 def _prepare_worker(started_by_main_thread: bool, _number: int) -> None:
-    for number in lifeline.STOP_SIGNALS:  # the rank decides when to stop, and needs batches until then
+    for number in processes.STOP_SIGNALS:  # the rank decides when to stop, and needs batches until then
         signal.signal(number, signal.SIG_IGN)
-    lifeline.end_with_parent()
+    processes.end_with_parent()
     if started_by_main_thread:
-        lifeline.signal_on_parent_death("SIGKILL")
-    lifeline.dump_stacks_on_request()
+        processes.signal_on_parent_death("SIGKILL")
+    processes.dump_stacks_on_request()
     shared_memory.claim()
     cv2.setNumThreads(0)
     # A forked worker would share file offsets and LMDB readers with its parent.

@@ -4,8 +4,8 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from psenet.datasets.loading import shared_memory
-from psenet.datasets.loading.machine import usable_cores
+from psenet.system import shared_memory
+from psenet.system.machine import usable_cores
 
 #: Paddle keeps this many batches in flight for each worker.
 PREFETCH = 2

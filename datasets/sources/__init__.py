@@ -1,7 +1,5 @@
 """Opens the records that a section of the config describes."""
 
-import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -22,18 +20,15 @@ Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
-def open_split(data: DataConfig, split: Split, seed: int, notify: Callable[[str], None] = warnings.warn) -> Records:
-    """The records of one split of a run. They are a function of `data` and the run's `seed` alone.
-
-    `notify` hears of each image that `on_error=skip` leaves out of an evaluation.
-    """
+def open_split(data: DataConfig, split: Split, seed: int) -> Records:
+    """The records of one split of a run. They are a function of `data` and the run's `seed` alone."""
     section = getattr(data, split)
     if section is None:
         raise ConfigError(f"data.{split} is not set. Add that section to the config.")
     own = "train" if section.type == HOLDOUT else split
     records = select_split(open_source(getattr(data, own), f"data.{own}"), data, split, seed)
     if split != "train" and section.on_error == "skip":
-        return BlankOnError(records, f"data.{split}", notify)
+        return BlankOnError(records, f"data.{split}")
     return records
 
 

@@ -2,11 +2,7 @@
 
 import functools
 import hashlib
-import importlib
-import inspect
 import os
-import sys
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,19 +15,15 @@ from psenet.datasets.limits import MAX_COORDINATE, MAX_INSTANCES, MAX_PIXELS, MA
 from psenet.datasets.records import Entry, Instance, Records
 from psenet.datasets.sharing.instances import InstancePerThread
 from psenet.datasets.sharing.lmdb_sharing import sharing_lmdb
-from psenet.errors import ConfigError, DataError, PSENetError
+from psenet.errors import DataError, PSENetError
+from psenet.system.user_code import check_arguments, describe_exception, import_name
 
 
 def open_custom(source: Source, key: str) -> Records:
-    maker = _import_class(source.type, key)
+    with sharing_lmdb():
+        maker = import_name(source.type, f"{key}.type")
     arguments = dict(source.arguments)
-    try:
-        inspect.signature(maker).bind(**arguments)
-    except TypeError as error:
-        raise ConfigError(
-            f"{key}: {source.type} cannot be built from the keys {sorted(arguments)}: {error}. "
-            f"Give the section the keys that it takes: {inspect.signature(maker)}."
-        ) from None
+    check_arguments(maker, arguments, source.type, key)
     dataset = InstancePerThread(functools.partial(maker, **arguments))
     try:
         return _CustomRecords(dataset, source.type, len(dataset), upright=source.exif == "apply")
@@ -42,28 +34,6 @@ def open_custom(source: Source, key: str) -> Records:
             f"{key}: building {source.type} from {arguments} raised {describe_exception(error)}. "
             "Mend the class or its keys."
         ) from error
-
-
-def _import_class(name: str, key: str) -> Any:
-    module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    try:
-        with sharing_lmdb():
-            return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
-    except Exception as error:
-        raise ConfigError(
-            f"{key}.type: importing {name} raised {describe_exception(error)}. "
-            f"Write it as module:Class, with a module that can be imported from {os.getcwd()}."
-        ) from error
-
-
-def describe_exception(error: Exception) -> str:
-    """An exception on one line, with its last place outside psenet and the import system."""
-    ours = (str(Path(__file__).parents[1]), "<frozen", os.path.dirname(importlib.__file__))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}{place}: {error}"
 
 
 class _CustomRecords(Records):

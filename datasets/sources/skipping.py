@@ -1,14 +1,16 @@
 """`on_error=skip`, for records that fail only when they are loaded."""
 
-from collections.abc import Callable
+import logging
 
 import numpy as np
 
 from psenet.datasets.problems import giving_up, too_many
 from psenet.datasets.records import Instance, Record, Records
 from psenet.datasets.sources.combined import Selection
-from psenet.datasets.sources.custom import describe_exception
 from psenet.errors import DataError
+from psenet.system.user_code import describe_exception
+
+_log = logging.getLogger(__name__)
 
 
 def describe_failure(name: str, error: Exception) -> str:
@@ -18,8 +20,8 @@ def describe_failure(name: str, error: Exception) -> str:
 class Failures:
     """Tells of each bad record of the section `key` once, and gives up when there are too many."""
 
-    def __init__(self, key: str, notify: Callable[[str], None]) -> None:
-        self._key, self._notify = key, notify
+    def __init__(self, key: str) -> None:
+        self._key = key
         self._bad: set[int] = set()
 
     def add(self, index: int, fault: str, among: int) -> None:
@@ -27,15 +29,15 @@ class Failures:
             self._bad.add(index)
             if too_many(len(self._bad), among):
                 raise DataError(giving_up(self._key, len(self._bad), among, fault))
-            self._notify(f"Skipped in {self._key}: {fault}")
+            _log.warning(f"Skipped in {self._key}: {fault}")
 
 
 class BlankOnError(Selection):
     """For evaluation, where a replacement would count twice. A bad record becomes a blank, ignored image."""
 
-    def __init__(self, records: Records, key: str, notify: Callable[[str], None]) -> None:
+    def __init__(self, records: Records, key: str) -> None:
         super().__init__(records, np.arange(len(records)), "", "")
-        self._failures = Failures(key, notify)
+        self._failures = Failures(key)
 
     def __getitem__(self, index: int) -> Record:
         name = self.name(index)

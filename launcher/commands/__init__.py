@@ -9,6 +9,8 @@ from typing import Any
 import psenet
 from psenet.errors import PSENetError
 from psenet.launcher.commands import check, doctor, evaluate, export, pack, predict, report, score, train
+from psenet.launcher.commands.output import notify
+from psenet.system.logs import messages_to
 
 COMMANDS = {
     "train": train,
@@ -53,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")  # a file name may not fit the locale
     arguments = build_parser().parse_args(argv)
     try:
-        code = int(arguments.run(arguments) or 0)
+        with messages_to(notify):
+            code = int(arguments.run(arguments) or 0)
         sys.stdout.flush()  # here, where a closed pipe is handled
         return code
     except BrokenPipeError:  # the reader, such as head, has seen enough

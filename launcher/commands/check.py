@@ -25,9 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from psenet.datasets.checking import batch_shortfall, check_fully
-    from psenet.datasets.checking.drawing import draw_samples
     from psenet.datasets.loading.order import SampleOrder
     from psenet.datasets.problems import Problem
+    from psenet.launcher.detection.drawing import draw_samples
 
     if arguments.samples < 1:
         raise ConfigError(f"--samples is {arguments.samples}. Set it to 1 or more.")
@@ -49,8 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _as_a_cpu_would_train(config: "Config") -> "Config":
     """With sizes fitted to the labels that can be read."""
     from psenet.datasets.sources import open_source, select_split
-    from psenet.launcher.processes.placement import Placement
-    from psenet.launcher.training.sizing import fit_sizes
+    from psenet.launcher.engine.sizing import fit_sizes
+    from psenet.launcher.runtime.placement import Placement
 
     with contextlib.suppress(InputError):  # the check itself lists every fault
         readable = open_source(config.data.train, "data.train", "list")

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from psenet.configs.schema import DataConfig
     from psenet.datasets.records import Records
     from psenet.datasets.sources import Split
-    from psenet.launcher.evaluation.standalone import Evaluation
-    from psenet.launcher.evaluation.tally import Tally
+    from psenet.launcher.detection.standalone import Evaluation
+    from psenet.launcher.detection.tally import Tally
     from psenet.launcher.inference.loading import Model
 
 
@@ -41,10 +41,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from psenet.launcher.checkpoints.thresholds import write_thresholds
-    from psenet.launcher.evaluation.explanation import explain
-    from psenet.launcher.evaluation.standalone import Evaluation
-    from psenet.launcher.evaluation.sweep import Thresholds, best_setting, edge_notice, format_table, grid_around
+    from psenet.launcher.detection.explanation import explain
+    from psenet.launcher.detection.standalone import Evaluation
+    from psenet.launcher.detection.sweep import Thresholds, best_setting, edge_notice, format_table, grid_around
+    from psenet.launcher.runs.thresholds import write_thresholds
 
     model = _load(arguments)
     split, config = _choose_split(arguments, model.config.data), model.config.test_cfg
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     present = Thresholds.of(config)
     sweep = grid_around(present) if arguments.sweep else []
     evaluation = Evaluation(model, split, model.place(arguments.device, arguments.nprocs), sweep)
-    records = evaluation.open_records(notify)
+    records = evaluation.open_records()
     notify(f"Evaluating {model.source} on {records.describe()}, by {config.protocol}, with {present}.")
     # The config's path is the test submission, which neither a sweep nor validation may replace.
     writes = not sweep and (split == "test" or _overrides_result_path(arguments.overrides))
@@ -86,9 +86,7 @@ def _load(arguments: argparse.Namespace) -> "Model":
     if (arguments.format or arguments.images) and not arguments.data:
         raise ConfigError("--format and --images describe the labels of --data. Add --data PATH.")
     data = DataOptions(test=arguments.data, format=arguments.format, images=arguments.images)
-    model = load_model(
-        arguments.model, config=arguments.config, overrides=arguments.overrides, data=data, notify=notify
-    )
+    model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides, data=data)
     test_cfg = replace(model.config.test_cfg, protocol=arguments.protocol or model.config.test_cfg.protocol)
     return replace(model, config=replace(model.config, test_cfg=test_cfg))
 
@@ -110,7 +108,7 @@ def _overrides_result_path(overrides: "Sequence[str]") -> bool:
 
 
 def _vet_holdout(arguments: argparse.Namespace, model: "Model", split: "Split") -> None:
-    from psenet.launcher.evaluation.splits import holdout_has_moved
+    from psenet.launcher.detection.splits import holdout_has_moved
 
     if holdout_has_moved(model, split):
         fault = (
@@ -123,13 +121,13 @@ def _vet_holdout(arguments: argparse.Namespace, model: "Model", split: "Split") 
 
 
 def _folder_to_store_in(arguments: argparse.Namespace, model: "Model", split: "Split") -> Path:
-    from psenet.launcher.evaluation.splits import is_test_data
+    from psenet.launcher.detection.splits import is_test_data
     from psenet.launcher.inference.loading import load_model
 
     if model.run_folder is None:
         raise ConfigError(f"--store: {arguments.model} is not part of a run. Give the run's folder, or use -o.")
     # As it was before --data and -o replaced it.
-    test = load_model(arguments.model, config=arguments.config, notify=lambda text: None).config.data.test
+    test = load_model(arguments.model, config=arguments.config).config.data.test
     try:
         on_test = (split == "test" and not arguments.data) or is_test_data(model.config.data, split, test)
     except InputError:  # a test split that is not at hand cannot be compared; bad --data is reported next
@@ -144,7 +142,7 @@ def _folder_to_store_in(arguments: argparse.Namespace, model: "Model", split: "S
 
 
 def _tally(evaluation: "Evaluation", records: "Records", result_path: str | None) -> "Tally":
-    from psenet.launcher.evaluation.submission import writing_results
+    from psenet.launcher.detection.submission import writing_results
 
     with contextlib.ExitStack() as stack:
         write = stack.enter_context(writing_results(Path(result_path).expanduser(), records)) if result_path else None

@@ -16,11 +16,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from psenet.launcher.export.exporting import CHECKED_SIZES, export_model
+    from psenet.launcher.inference.export import CHECKED_SIZES, export_model
     from psenet.launcher.inference.loading import load_model
 
     out = arguments.out
-    model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides, notify=notify)
+    model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides)
     notify(f"Exporting {model.source}.")
     difference = export_model(model, out, arguments.format, arguments.overwrite)
     sizes = " and ".join(f"{width}x{height}" for height, width in CHECKED_SIZES)

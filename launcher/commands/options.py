@@ -74,14 +74,16 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 def load_source(arguments: argparse.Namespace, val: str | None = None) -> "Config":
     """The config that the arguments of `add_source` stand for."""
-    from psenet.configs.loader import DataOptions, load_with_data
+    from psenet.configs.loader import DataOptions, load_detector_config
 
     config, data, overrides = arguments.source, arguments.data, arguments.overrides
     if not _is_config(config):
         if data:
             raise ConfigError(f"--data {data}: {config} is data too. Give one of them, or a config with --data.")
         config, data, overrides = _DEFAULT_RECIPE, config, ["data.batch_size=1", *overrides]
-    return load_with_data(config, overrides, DataOptions(data, val, format=arguments.format, images=arguments.images))
+    return load_detector_config(
+        config, overrides, DataOptions(data, val, format=arguments.format, images=arguments.images)
+    )
 
 
 def _is_config(source: str) -> bool:

@@ -35,6 +35,6 @@ def run(arguments: argparse.Namespace) -> None:
     notify(f"Packing {records.describe()}.")
     for problem in records.problems:
         notify(f"{'Skipped' if problem.fatal else 'Warning'}: {problem}")
-    failures = Failures(key, notify) if section.on_error == "skip" else None
+    failures = Failures(key) if section.on_error == "skip" else None
     write_pack(records, with_progress(range(len(records)), "Packing"), out, failures)
     notify(f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB). Train on it with --data {out}.")

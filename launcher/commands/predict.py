@@ -11,8 +11,8 @@ from psenet.launcher.commands import options
 from psenet.launcher.commands.output import notify, with_progress
 
 if TYPE_CHECKING:
-    from psenet.launcher.prediction.outputs import Output
-    from psenet.launcher.prediction.stream import Prediction
+    from psenet.launcher.inference.inputs import Prediction
+    from psenet.launcher.inference.outputs import Output
 
 _DEFAULT_OUT = Path("outputs", "predictions")
 #: Print that is legible in an image is often gone once the image has shrunk by this factor.
@@ -48,16 +48,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from psenet.launcher.inference.inputs import find_images, predict_files
     from psenet.launcher.inference.loading import load_model
     from psenet.launcher.inference.scaling import check_short_size
-    from psenet.launcher.prediction.inputs import find_images
-    from psenet.launcher.prediction.stream import predict_files
 
     if arguments.short_size is not None:
         check_short_size(arguments.short_size, "--short-size")
     out = arguments.out or (_DEFAULT_OUT if arguments.draw or arguments.format else None)
     paths = find_images(arguments.images, out)
-    model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides, notify=notify)
+    model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides)
     outputs = _open_outputs(arguments, out, paths) if out else []
     predictor = model.predictor(model.place(arguments.device), arguments.short_size)
 
@@ -95,8 +94,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _open_outputs(arguments: argparse.Namespace, out: Path, paths: Sequence[Path]) -> list["Output"]:
-    from psenet.launcher.prediction.inputs import output_names
-    from psenet.launcher.prediction.outputs import LabelFile, Overlays, ResultFiles
+    from psenet.launcher.inference.inputs import output_names
+    from psenet.launcher.inference.outputs import LabelFile, Overlays, ResultFiles
 
     if arguments.format == "ppocrlabel" and arguments.exif == "ignore":
         raise ConfigError("--exif is ignore, but a Label.txt describes pictures as a viewer shows them. Leave it out.")

@@ -19,9 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from psenet.launcher.checkpoints import storage
-    from psenet.launcher.checkpoints.folder import RunFolder
-    from psenet.launcher.watching.report import read_runs, render_page
+    from psenet.launcher.reports import read_runs, render_page
+    from psenet.launcher.runs.folder import RunFolder
+    from psenet.system import files
 
     runs = read_runs(arguments.runs)
     out = arguments.out or (arguments.runs[0] if len(runs) == 1 else Path())
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     page = render_page(runs).encode(errors="backslashreplace")  # a file name need not be valid Unicode
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with storage.replacing(out, contested=True) as file:
+        with files.replacing(out, contested=True) as file:
             file.write(page)
     except OSError as error:
         raise ConfigError(f"{out}: cannot write there ({error.strerror}). Choose another place with --out.") from error

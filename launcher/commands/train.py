@@ -49,6 +49,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from psenet.launcher.training.run import train
+    from psenet.launcher.engine.run import train
 
     train(**{name: value for name, value in vars(arguments).items() if name != "run"})

@@ -1,7 +1,6 @@
 """The way into a trained model from another program, which it leaves as it found it."""
 
 import contextlib
-import logging
 import os
 import sys
 import threading
@@ -21,8 +20,6 @@ from psenet.models.postprocess import Detection
 
 ImageLike = str | os.PathLike[str] | bytes | np.ndarray
 
-_LOG = logging.getLogger("psenet")
-_LOG.addHandler(logging.NullHandler())  # else warnings would be printed
 #: Paddle's device belongs to the whole process, and its predictors take one caller at a time.
 _PADDLE_LOCK = threading.RLock()
 
@@ -48,7 +45,7 @@ class Detector:
             raise ConfigError(f"model is {model!r:.80}. Give the path of a run, an export or a .pdparams file.")
         if short_size is not None:
             check_short_size(short_size, "short_size")
-        loaded = load_model(_path(model), config=config, overrides=overrides, notify=_LOG.warning)
+        loaded = load_model(_path(model), config=config, overrides=overrides)
         network = _open_as_guest(loaded, device)
         self._predictor = Predictor(network, short_size or loaded.short_size, loaded.config.test_cfg)
 

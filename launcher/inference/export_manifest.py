@@ -9,9 +9,9 @@ import psenet
 from psenet.configs.loader import to_plain
 from psenet.configs.schema import Config
 from psenet.errors import CheckpointError
-from psenet.launcher.checkpoints import storage
 from psenet.launcher.inference.tiling import GRID, STRIDE
 from psenet.models.preprocess import IMAGENET_MEAN, IMAGENET_STD
+from psenet.system import files
 
 FORMAT_VERSION = 1
 MANIFEST = "export.json"
@@ -51,12 +51,12 @@ def write_manifest(folder: Path, format: str, config: Config, short_size: int) -
         "format_version": FORMAT_VERSION,
         "psenet_version": psenet.__version__,
         "format": format,
-        "files": {name: storage.checksum(folder / name) for name in names},
+        "files": {name: files.checksum(folder / name) for name in names},
         "preprocess": {"short_size": short_size, **_FIXED["preprocess"]},
         "postprocess": {**decoding, **_FIXED["postprocess"]},
         "config": plain,
     }
-    storage.save_text(folder / MANIFEST, json.dumps(content, indent=1, default=str) + "\n")
+    files.save_text(folder / MANIFEST, json.dumps(content, indent=1, default=str) + "\n")
 
 
 def read_export(folder: Path) -> Export:
@@ -86,7 +86,7 @@ def _parse(content: Any, path: Path) -> Export:
     if names is None:
         raise CheckpointError(f"{path}: psenet has no format {format!r} with the files {list(checksums)}. {_AGAIN}")
     for name in names:
-        if storage.checksum(path.parent / name) != checksums[name]:
+        if files.checksum(path.parent / name) != checksums[name]:
             raise CheckpointError(
                 f"{path.parent / name} does not match its checksum. {_AGAIN} "
                 f"If you changed the file on purpose, put its SHA-256 into {MANIFEST}."

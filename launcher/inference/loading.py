@@ -1,23 +1,26 @@
 """Turns a MODEL argument into a model with its settings. No framework is imported until it has to run."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, load_with_data
+from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_detector_config
 from psenet.configs.loader.auto import LAST_STAGE, auto_values, size_key, value_at
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
-from psenet.launcher.checkpoints.checkpoint import Arrays
-from psenet.launcher.checkpoints.thresholds import read_thresholds
 from psenet.launcher.inference.export_manifest import MANIFEST, read_export
 from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime
 from psenet.launcher.inference.saved_model import open_model
 from psenet.launcher.inference.scaling import ShortSize
-from psenet.launcher.processes.placement import Placement, count_gpus, place, use_device
+from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runs.thresholds import read_thresholds
+from psenet.launcher.runtime.placement import Placement, count_gpus, place, use_device
 from psenet.models.weights.fitting import last_stage_of
+
+_log = logging.getLogger(__name__)
 
 _OWN_DATA = DataOptions()
 
@@ -60,7 +63,6 @@ def load_model(
     config: ConfigLike | None = None,
     overrides: Overrides = (),
     data: DataOptions = _OWN_DATA,
-    notify: Callable[[str], None],
 ) -> Model:
     """`overrides` win over the thresholds stored with a run, and those over the config."""
     if (model / MANIFEST).is_file():
@@ -68,12 +70,12 @@ def load_model(
         loaded = _as_trained(_configure(config or export.config, {}, overrides, data), export.config)
         runtime = Onnx(*export.files) if export.format == "onnx" else PaddleInference(*export.files)
         return Model(loaded, export.files[-1], export.checksum, None, runtime)
-    saved = open_model(model, notify)
+    saved = open_model(model)
     if not (config or saved.config):
         raise ConfigError(f"{model}: no config is saved with these weights. Give theirs with --config.")
     thresholds = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
     loaded = _configure(config or saved.config, thresholds, overrides, data)
-    loaded = _as_trained(loaded, saved.config) if saved.config else _as_weights_show(loaded, saved.weights, notify)
+    loaded = _as_trained(loaded, saved.config) if saved.config else _as_weights_show(loaded, saved.weights)
     eager = Eager(loaded.model, saved.weights, saved.source)
     return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
 
@@ -81,25 +83,25 @@ def load_model(
 def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:
     settings: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
     # A new test section would otherwise take training's size, and not the one that predict uses.
-    if data.test and size_key(given := load_config(config)) not in given.auto:
+    if data.test and size_key(given := load_detector_config(config)) not in given.auto:
         settings["data.test.short_size"] = _short_size(given)
-    return load_with_data(config, _beneath(overrides, settings), data)
+    return load_detector_config(config, _beneath(overrides, settings), data)
 
 
 def _as_trained(config: Config, saved: dict[str, Any]) -> Config:
     """Give the `auto` keys the values that training chose."""
-    return load_config(config, auto_values(config, load_config(saved))) if config.auto else config
+    return load_detector_config(config, auto_values(config, load_detector_config(saved))) if config.auto else config
 
 
-def _as_weights_show(config: Config, weights: Arrays, notify: Callable[[str], None]) -> Config:
+def _as_weights_show(config: Config, weights: Arrays) -> Config:
     """The same for weights with no config beside them. They tell their last stage, but not their scale."""
     if size_key(config) in config.auto:
-        notify(
+        _log.warning(
             f"The config leaves short_size to training, so it defaults to {_short_size(config)}. "
             "Give the one that these weights were trained at with -o data.train.short_size=N."
         )
     shown = {LAST_STAGE: last_stage_of(weights)}
-    return load_config(config, {key: shown.get(key, value_at(config, key)) for key in config.auto})
+    return load_detector_config(config, {key: shown.get(key, value_at(config, key)) for key in config.auto})
 
 
 def _short_size(config: Config) -> int:

@@ -10,9 +10,9 @@ import numpy as np
 
 from psenet.configs.schema import ModelConfig
 from psenet.errors import CheckpointError, InputError
-from psenet.launcher.checkpoints.checkpoint import Arrays
 from psenet.launcher.inference.tiling import Network
-from psenet.launcher.processes.placement import Placement
+from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runtime.placement import Placement
 from psenet.models.weights.fitting import fit_weights
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"

@@ -12,12 +12,12 @@ import pytest
 from benchmarks.baseline import decoding, network, samples, training
 from benchmarks.speed.inputs import logits_like, page_logits, unpacked
 from psenet.configs.schema import BackboneConfig, HeadConfig, ModelConfig, TestConfig, TrainData
-from psenet.datasets import samples as our_samples
 from psenet.datasets.records import Instance, Record
-from psenet.datasets.targets import draw_targets
+from psenet.launcher.detection import samples as our_samples
 from psenet.launcher.inference.network import EagerNetwork
 from psenet.models.loss import pse_loss
 from psenet.models.postprocess import decode
+from psenet.models.pse.targets import draw_targets
 from tests.models.test_expansion import agreement, label_map
 from tests.models.test_network import assert_close, reference_weight
 
@@ -33,7 +33,14 @@ POLYGONS = np.int32(
 IGNORED = [False, False, True]
 WORDS = tuple(map(Instance, np.float32(POLYGONS), IGNORED))
 SHAPE = (160, 256)
-MASKS = draw_targets(WORDS, np.array([(0, 0), (256, 0), (256, 160), (0, 160)]), SHAPE, 7, 0.4)
+MASKS = draw_targets(
+    [word.polygon for word in WORDS],
+    [word.ignore for word in WORDS],
+    np.array([(0, 0), (256, 0), (256, 160), (0, 160)]),
+    SHAPE,
+    7,
+    0.4,
+)
 
 
 def test_folded_resnet50_gives_the_plain_networks_logits():

@@ -7,7 +7,7 @@ import pytest
 from mmengine.config import Config as MMConfig
 
 import psenet
-from psenet.configs.loader import DataOptions, load_with_data, to_plain
+from psenet.configs.loader import DataOptions, load_detector_config, to_plain
 from psenet.configs.loader.files import RECIPES, recipe_names
 from psenet.configs.loader.typed import all_keys
 from psenet.errors import ConfigError
@@ -95,8 +95,8 @@ def test_overrides_are_typed(override, key, value):
         ("train_cfg.epoch=many", "train_cfg.epoch is 'many'. Set it to a whole number of 1 or more, or 'auto'."),
         ("train_cfg.epoch=True", "train_cfg.epoch is True"),
         ("train_cfg.lr=nan", "train_cfg.lr is 'nan'"),
-        ("train_cfg.schedule=cosine", "'cosine'. Set it to 'polylr', or a list"),
-        ("train_cfg.optimizer=Lion", "'Lion'. Set it to 'Adam' or 'SGD'"),
+        ("train_cfg.schedule=cos", "'cos'. Set it to 'polylr' or 'cosine' or 'constant', or a list"),
+        ("train_cfg.optimizer=Lion", "'Lion'. Set it to 'Adam' or 'AdamW' or 'SGD'"),
         ("train_cfg.momentum=0.9", "which Adam does not use"),
         ("train_cfg.lr.base=1", "train_cfg.lr is 0.004, which has no key 'base'"),
         ("train_cfg.lr", "expected KEY=VALUE"),
@@ -135,14 +135,14 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, name, text, message):
 
 def test_data_replaces_only_the_source_and_drops_the_other_splits():
     options = DataOptions(train="mine", format="icdar2015")
-    data = load_with_data("psenet_r50_ic15_736", ["data.train.limit=20", "data.test.limit=2"], options).data
+    data = load_detector_config("psenet_r50_ic15_736", ["data.train.limit=20", "data.test.limit=2"], options).data
     assert (data.train.type, data.train.path, data.train.format) == ("TextDataset", "mine", "icdar2015")
     assert (data.train.img_size, data.train.limit, data.train.split) == (736, 20, None)
     assert data.val is data.test is None
 
 
 def test_val_takes_the_test_size_and_keeps_the_test_split():
-    data = load_with_data("psenet_r50_ic15_736", ["data.test.short_size=640"], DataOptions(val="held")).data
+    data = load_detector_config("psenet_r50_ic15_736", ["data.test.short_size=640"], DataOptions(val="held")).data
     assert (data.val.path, data.val.short_size, data.test.type) == ("held", 640, "PSENET_IC15")
 
 

@@ -9,7 +9,7 @@ import pytest
 import psenet
 from psenet.configs.loader.files import RECIPES, recipe_names
 from psenet.errors import InputError
-from psenet.launcher.training import start
+from psenet.launcher.engine import start
 from psenet.models.weights.files import read_weights
 from tests.label_files import WORDS, as_mat, cells, corners, label_file, write_image, write_set
 from tests.runs import ROOT, rows, train_here

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from PIL import ExifTags, Image
 
-from psenet.configs.loader import DataOptions, load_with_data
+from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.datasets.images import read_image
 from psenet.launcher.commands import main
-from psenet.launcher.training.preflight import inspect_data
+from psenet.launcher.engine.preflight import inspect_data
 from tests.label_files import label_file, write_image, write_set
 from tests.runs import TINY, snapshot
 
@@ -85,7 +85,7 @@ def test_text_that_would_shrink_to_nothing_is_a_warning_in_check_and_in_training
     write_image(write_set(tmp_path, 1) / "0.png", size=(1000, 1000))
     code, _, problems = check(TINY, "--data", tmp_path, "-o", "data.batch_size=1")
     said = []
-    inspect_data(load_with_data(TINY, ["data.batch_size=1"], DataOptions(train=tmp_path)), said.append)
+    inspect_data(load_detector_config(TINY, ["data.batch_size=1"], DataOptions(train=tmp_path)), said.append)
     assert code == 0
     assert "Raise data.train.short_size" in problems["data.train", None]
     assert problems["data.train", None] in said[-1]

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from psenet.errors import CheckpointError, NonFiniteError, StorageError
-from psenet.launcher.checkpoints.checkpoint import FILES, Manifest, State
-from psenet.launcher.checkpoints.folder import RunFolder
-from psenet.launcher.checkpoints.lock import locked
-from psenet.launcher.checkpoints.saver import Saver
-from psenet.launcher.checkpoints.storage import replacing
+from psenet.launcher.runs.checkpoint import FILES, Manifest, State
+from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.saver import Saver
+from psenet.system.files import replacing
+from psenet.system.locks import locked
 from tests.runs import linux_only, snapshot, train_here, weights
 
 CONFIG = {"train_cfg": {"epoch": 1}}
@@ -26,7 +26,7 @@ def save(folder, step, previous=None):
 
 
 def newest_step(folder, notify):
-    checkpoint = folder.newest(notify)
+    checkpoint = folder.newest()
     state = checkpoint.read()
     assert state.weights["w"][0] == -state.optimizer["w/velocity"][0] == checkpoint.manifest.step
     return checkpoint.manifest.step
@@ -44,7 +44,7 @@ def folder(tmp_path):
 KILLED_SAVE = """
 import os, shutil, signal, sys
 from pathlib import Path
-from psenet.launcher.checkpoints.folder import RunFolder
+from psenet.launcher.runs.folder import RunFolder
 from tests.launcher.test_checkpoints import save
 
 def die_after(calls):
@@ -76,7 +76,7 @@ def test_sigkill_after_any_file_operation_of_a_save_leaves_a_checkpoint(folder, 
     assert steps == sorted(steps)
     assert set(steps) == {2, 3}
     for each in killed:
-        save(each, 4, each.restore(each.newest(pytest.fail)).folder)
+        save(each, 4, each.restore(each.newest()).folder)
         assert newest_step(each, pytest.fail) == 4
         assert len(each.steps()) == 2
         assert not list(each.path.rglob("*.partial"))
@@ -124,7 +124,7 @@ def test_a_newer_format_is_refused(folder):
     path = folder.path / "checkpoint.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     with pytest.raises(CheckpointError, match=r"format_version is 2.*upgrade psenet"):
-        folder.newest(pytest.fail)
+        folder.newest()
 
 
 class MakesFolder:

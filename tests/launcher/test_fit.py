@@ -11,16 +11,16 @@ import pytest
 import psenet
 from psenet.configs.loader import DataOptions
 from psenet.configs.loader.auto import value_at
-from psenet.datasets.loading.machine import usable_cores
 from psenet.errors import DataError
-from psenet.launcher.checkpoints.folder import RunFolder
-from psenet.launcher.checkpoints.storage import save_arrays
 from psenet.launcher.commands import main
+from psenet.launcher.engine.fit import choose_values, with_values
+from psenet.launcher.engine.job import Request
+from psenet.launcher.engine.preflight import initial_weights, model_shapes
 from psenet.launcher.inference.loading import load_model
-from psenet.launcher.processes.placement import Placement
-from psenet.launcher.training.fit import choose_values, with_values
-from psenet.launcher.training.job import Request
-from psenet.launcher.training.preflight import initial_weights, model_shapes
+from psenet.launcher.runs.checkpoint import save_arrays
+from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runtime.placement import Placement
+from psenet.system.machine import usable_cores
 from tests.label_files import write_image
 from tests.runs import ROOT, manifest, train_here
 
@@ -249,7 +249,7 @@ def test_the_recipe_serves_as_the_config_of_its_weights(run, tmp_path):
 
 def test_an_export_keeps_its_size_under_the_recipe():
     export = ROOT / "tests/fixtures/export_v1_onnx"
-    own, under_recipe = (load_model(export, config=config, notify=print) for config in (None, "finetune"))
+    own, under_recipe = (load_model(export, config=config) for config in (None, "finetune"))
     assert under_recipe.short_size == own.short_size != 736
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.processes import wait_for
 from psenet.errors import CheckpointError
-from psenet.launcher.checkpoints.lock import locked
+from psenet.system.locks import locked
 from tests.runs import ROOT, TINY, column, linux_only, manifest, rows, train_here, weights
 
 pytestmark = linux_only

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 import psenet
-from psenet.launcher.processes.link import Link
-from psenet.launcher.training.rank.pace import Pace
+from psenet.launcher.engine.pace import Pace
+from psenet.launcher.runtime.link import Link
 from tests.runs import TINY
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from psenet.datasets.loading.machine import usable_cores
 from psenet.errors import ConfigError
-from psenet.launcher.processes.placement import Placement, place
-from psenet.launcher.training.preflight import check_precision
+from psenet.launcher.engine.preflight import check_precision
+from psenet.launcher.runtime.placement import Placement, place
+from psenet.system.machine import usable_cores
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ import pytest
 
 import psenet
 from psenet.errors import CheckpointError, NonFiniteError
-from psenet.launcher.checkpoints.best import offer, read_best
-from psenet.launcher.checkpoints.folder import RunFolder
 from psenet.launcher.inference.saved_model import open_model
+from psenet.launcher.runs.best import offer, read_best
+from psenet.launcher.runs.folder import RunFolder
 from psenet.models.network import PSENet
 from psenet.models.weights.files import read_weights
 from tests.runs import ROOT, column, manifest, rows, snapshot, train_here, weights
@@ -148,7 +148,7 @@ def test_the_originals_folder_resumes_with_its_moments_in_place(tmp_path):
 
 @pytest.mark.shared
 def test_every_moment_of_the_originals_layout_finds_its_parameter(shared, tmp_path):
-    from psenet.launcher.checkpoints.original import OriginalCheckpoint
+    from psenet.launcher.runs.original import OriginalCheckpoint
 
     layout = json.loads((shared / "reference" / "checkpoint_layout.json").read_text())
     names = layout["StructuredToParameterName@@"]
@@ -165,7 +165,7 @@ def test_every_moment_of_the_originals_layout_finds_its_parameter(shared, tmp_pa
 def test_a_version_1_run_folder_opens_and_resumes(tmp_path):
     """Never write this fixture anew: it stands for the folders that users keep."""
     run = shutil.copytree(ROOT / "tests" / "fixtures" / "run_v1", tmp_path / "run")
-    model = open_model(run, print)
+    model = open_model(run)
     assert model.source.name == "best.pdparams"
     assert model.weights.keys() == PSENet(psenet.load_config(model.config).model).state_dict().keys()
     assert "after step 5" in train_here(run, config=model.config, resume=run)
@@ -216,7 +216,7 @@ def test_the_moving_average_is_what_is_kept_and_opened(tmp_path):
     assert not np.array_equal(average, read_weights(tmp_path / "checkpoint.pdparams")[key])
     assert np.array_equal(average, read_weights(tmp_path / "best.pdparams")[key])
     (tmp_path / "best.pdparams").unlink()
-    assert np.array_equal(average, open_model(tmp_path, print).weights[key])
+    assert np.array_equal(average, open_model(tmp_path).weights[key])
 
 
 def test_every_tenth_of_the_last_hundred_epochs_keeps_its_weights(tmp_path):
@@ -233,13 +233,13 @@ def test_a_bare_resume_does_not_delete_weights_whose_checkpoint_is_gone(tmp_path
 def test_best_weights_step_aside_when_the_run_goes_on_without_their_validation(tmp_path):
     train_here(tmp_path / "a", VAL, "train_cfg.eval_every=1", stop_after=4)
     assert "best_step4.pdparams" in train_here(tmp_path / "b", resume=tmp_path / "a", stop_after=5)
-    assert open_model(tmp_path / "a", print).source.name == "best.pdparams"
-    assert open_model(tmp_path / "b", print).source.name == "checkpoint.pdparams"
+    assert open_model(tmp_path / "a").source.name == "best.pdparams"
+    assert open_model(tmp_path / "b").source.name == "checkpoint.pdparams"
 
 
 def test_a_checkpoint_that_was_found_stays_the_same_while_its_run_goes_on(tmp_path):
     train_here(tmp_path, stop_after=1)
-    found, first = RunFolder(tmp_path).newest(pytest.fail), weights(tmp_path)
+    found, first = RunFolder(tmp_path).newest(), weights(tmp_path)
     train_here(tmp_path, resume=True, stop_after=2)
     assert weights(found.folder) == first != weights(tmp_path)
     with pytest.raises(CheckpointError, match="choose a new folder"):

@@ -4,8 +4,8 @@ import pytest
 import psenet
 from psenet.configs.schema import TrainConfig
 from psenet.errors import ConfigError
-from psenet.launcher.training.run import parse_duration
-from psenet.launcher.training.schedule import Position, learning_rate, splits_due
+from psenet.launcher.engine.run import parse_duration
+from psenet.launcher.engine.schedule import Position, learning_rate, splits_due
 
 
 def rates(config, steps_per_epoch):

@@ -8,15 +8,15 @@ import pytest
 
 import psenet
 from psenet.datasets.loading.order import SampleOrder
-from psenet.datasets.loading.training import TrainingSamples, collate
-from psenet.launcher.processes.group import Group
-from psenet.launcher.processes.link import Link
-from psenet.launcher.processes.placement import Placement
-from psenet.launcher.processes.signals import StopSignals
-from psenet.launcher.processes.supervisor import Supervisor
-from psenet.launcher.training.rank.extras import LossScaler
-from psenet.launcher.training.rank.trainer import Trainer
-from psenet.launcher.training.schedule import Position
+from psenet.launcher.detection.samples import TrainingSamples, collate
+from psenet.launcher.engine.extras import LossScaler
+from psenet.launcher.engine.schedule import Position
+from psenet.launcher.engine.trainer import Trainer
+from psenet.launcher.runtime.group import Group
+from psenet.launcher.runtime.link import Link
+from psenet.launcher.runtime.placement import Placement
+from psenet.launcher.runtime.signals import StopSignals
+from psenet.launcher.runtime.supervisor import Supervisor
 from tests.runs import TINY, linux_only
 
 # A CPU has no float16 kernels, so `amp` exercises only the scaling there, and warns of it.

@@ -9,7 +9,7 @@ from tests.runs import ROOT, TINY, column, linux_only, train_here
 
 PLAIN = """
 import multiprocessing, sys
-import psenet.launcher.processes.preload  # which Paddle 2.6 needs first
+import psenet.launcher.runtime.preload  # which Paddle 2.6 needs first
 import paddle
 from tests import user_classes
 

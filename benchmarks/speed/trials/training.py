@@ -17,15 +17,15 @@ from benchmarks.speed.settings import BUILD, Measures, Settings
 from psenet.configs.schema import Config, HeadConfig
 from psenet.datasets.loading.order import Draw, SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan
-from psenet.datasets.loading.training import TrainingSamples, collate
-from psenet.launcher.checkpoints.folder import RunFolder
-from psenet.launcher.processes.group import Group
-from psenet.launcher.processes.link import Link
-from psenet.launcher.processes.placement import Placement
-from psenet.launcher.training.job import DataFacts, Job, Request
-from psenet.launcher.training.rank.recorder import Recorder
-from psenet.launcher.training.rank.trainer import Trainer
-from psenet.launcher.training.schedule import Position
+from psenet.launcher.detection.samples import TrainingSamples, collate
+from psenet.launcher.engine.job import DataFacts, Job, Request
+from psenet.launcher.engine.recorder import Recorder
+from psenet.launcher.engine.schedule import Position
+from psenet.launcher.engine.trainer import Trainer
+from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runtime.group import Group
+from psenet.launcher.runtime.link import Link
+from psenet.launcher.runtime.placement import Placement
 from psenet.models.loss import pse_loss
 
 _UNWATCHED = Link(0, lambda message: None)

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from psenet.datasets.loading.machine import cgroup_cores
 from psenet.datasets.loading.plan import Machine, plan_loading
+from psenet.system.machine import cgroup_cores
 from tests.runs import linux_only
 
 GB = 2**30
@@ -48,5 +48,5 @@ def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files, cores):
 @linux_only
 def test_affinity_limits_the_cores(python):
     script = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-    script += "from psenet.datasets.loading.machine import usable_cores; print(usable_cores())"
+    script += "from psenet.system.machine import usable_cores; print(usable_cores())"
     assert python("-c", script).finish() == "1\n"

@@ -5,13 +5,13 @@ import lmdb
 import numpy as np
 import pytest
 
-from psenet.configs.loader import DataOptions, load_with_data
+from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.datasets.loading.order import Draw
-from psenet.datasets.loading.training import TrainingSamples
 from psenet.datasets.sources import open_split
 from psenet.datasets.sources.pack import Pack
 from psenet.errors import DataError
 from psenet.launcher.commands import main
+from psenet.launcher.detection.samples import TrainingSamples
 from tests.label_files import boxes, write_set
 from tests.runs import ROOT, TINY, snapshot
 
@@ -24,7 +24,7 @@ def test_a_pack_gives_its_sources_samples_and_fingerprint(tmp_path, kind):
     out = tmp_path / "数据 包/set.lmdb"
     assert main(["pack", str(folder or TINY), str(out)]) == 0
     before = snapshot(out.parent)
-    source, packed = (load_with_data(TINY, [], DataOptions(train=path)).data for path in (folder, out))
+    source, packed = (load_detector_config(TINY, [], DataOptions(train=path)).data for path in (folder, out))
     assert open_split(source, "train", 0).fingerprint() == open_split(packed, "train", 0).fingerprint()
     ours, theirs = TrainingSamples(source, 0), TrainingSamples(packed, 0)
     for index in range(8):

@@ -4,15 +4,15 @@ import shutil
 
 import pytest
 
-from psenet.configs.loader import DataOptions, load_with_data
+from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.configs.schema import Source
 from psenet.datasets.sources import open_source
 from psenet.datasets.sources.combined import hold_out
 from psenet.datasets.sources.pack import Pack, write_pack
 from psenet.errors import DataError
 from psenet.launcher.commands import main
-from psenet.launcher.evaluation.splits import is_test_data
-from psenet.launcher.training.preflight import inspect_data
+from psenet.launcher.detection.splits import is_test_data
+from psenet.launcher.engine.preflight import inspect_data
 from tests.blots import Pages
 from tests.label_files import WORDS, label_file, write_image, write_set
 from tests.runs import TINY
@@ -39,7 +39,7 @@ def test_validation_labels_are_not_paired_with_training_images(tmp_path, capsys,
     write_list(tmp_path / "val.txt", image, words=words)
     assert main(["check", "set", "--images", "set", "--val", "val.txt"]) == 2 * refused
     assert ("-o data.val.images=" in capsys.readouterr().out) == refused
-    config = load_with_data(TINY, [], DataOptions("set", "val.txt", images="set"))
+    config = load_detector_config(TINY, [], DataOptions("set", "val.txt", images="set"))
     if refused:
         with pytest.raises(DataError, match=r"-o data\.val\.images="):
             inspect_data(config, print)
@@ -99,7 +99,7 @@ def test_a_part_of_the_test_images_in_another_format_is_test_data(tmp_path):
     shutil.copytree(write_set(tmp_path / "set"), "other")
     for folder, expected in (("set", True), ("other", False)):
         write_list(tmp_path / "part.txt", f"{folder}/3.png")
-        data = load_with_data(TINY, [], DataOptions(val="part.txt", test="set")).data
+        data = load_detector_config(TINY, [], DataOptions(val="part.txt", test="set")).data
         assert is_test_data(data, "val", data.test) == expected
 
 

@@ -7,17 +7,18 @@ import pytest
 from PIL import ExifTags, Image
 
 import psenet
-from psenet.configs.loader import DataOptions, load_with_data
+from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.datasets.loading.order import SampleOrder
-from psenet.datasets.loading.training import TrainingSamples, collate, reporting_skips
 from psenet.datasets.sources import open_split
 from psenet.errors import ConfigError, DataError
+from psenet.launcher.detection.samples import TrainingSamples, collate, reporting_skips
+from psenet.system.logs import messages_to
 from tests.label_files import label_file, write_set
 from tests.runs import TINY, column, train_here
 
 
 def data_of(path, *overrides):
-    return load_with_data(TINY, overrides, DataOptions(train=path)).data
+    return load_detector_config(TINY, overrides, DataOptions(train=path)).data
 
 
 def names(records):
@@ -29,7 +30,8 @@ def one_epoch(data, said):
     batches = (
         collate([samples[draw] for draw in draws]) for draws in SampleOrder(count, 4, 0).batches(range(2 * count // 4))
     )
-    return [name for batch in reporting_skips(batches, count, said.append) for name in batch["names"]]
+    with messages_to(said.append):
+        return [name for batch in reporting_skips(batches, count) for name in batch["names"]]
 
 
 def test_weights_repeat_a_source_or_take_a_fresh_share_of_it(tmp_path):
@@ -63,9 +65,9 @@ def test_a_holdout_is_seeded_and_never_trained_on():
 
 def test_data_keeps_holdout_and_on_error_and_val_replaces_the_holdout():
     config = psenet.load_config(TINY, ["data.train.holdout=0.2", "data.train.on_error=skip", "data.val.short_size=96"])
-    data = load_with_data(config, [], DataOptions(train="mine")).data
+    data = load_detector_config(config, [], DataOptions(train="mine")).data
     assert (data.train.holdout, data.train.on_error, data.val.short_size) == (0.2, "skip", 96)
-    data = load_with_data(config, [], DataOptions(val="held")).data
+    data = load_detector_config(config, [], DataOptions(val="held")).data
     assert (data.train.holdout, data.val.path) == (0, "held")
     assert psenet.load_config(config, ["data.train.holdout=0"]).data.val is None
 

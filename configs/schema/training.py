@@ -1,0 +1,94 @@
+"""The keys of every run, whatever it trains. Types carry their allowed range, which the loader enforces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+
+@dataclass(frozen=True)
+class Range:
+    wording: str
+    holds: Callable[[Any], bool]
+
+
+Count = Annotated[int, Range("of 0 or more", lambda value: value >= 0)]
+PositiveInt = Annotated[int, Range("of 1 or more", lambda value: value >= 1)]
+Seed = Annotated[int, Range("from 0 to 4294967295", lambda value: 0 <= value < 2**32)]
+NonNegative = Annotated[float, Range("of 0 or more", lambda value: value >= 0)]
+Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
+Fraction = Annotated[float, Range("from 0 to 1", lambda value: 0 <= value <= 1)]
+BelowOne = Annotated[float, Range("from 0 to below 1", lambda value: 0 <= value < 1)]
+#: Something of the user's. In Python the class or the function itself will do.
+ImportName = Annotated[str, Range("of the form module:name", lambda value: ":" in value)]
+#: The keys of a section that are not ours, for the user's class that the section names.
+Arguments = tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    epoch: PositiveInt
+    lr: Positive = 1e-3
+    #: A name, or the epochs at which the learning rate falls to a tenth.
+    schedule: Literal["polylr", "cosine", "constant"] | tuple[Count, ...] = "polylr"
+    warmup_steps: Count = 0
+    optimizer: Literal["Adam", "AdamW", "SGD"] = "Adam"
+    #: SGD only.
+    momentum: BelowOne = 0.0
+    #: None gives 0 for Adam, 0.01 for AdamW and 5e-4 for SGD.
+    weight_decay: NonNegative | None = None
+    #: Weights to fine-tune: a file or a run folder.
+    pretrain: str | None = None
+    seed: Seed = 0
+    freeze_bn: bool = False
+    #: How many of the backbone's parts do not train: the stem, and then its four stages.
+    freeze_stages: Annotated[int, Range("from 0 to 5", lambda value: 0 <= value <= 5)] = 0
+    #: BatchNorm statistics over the global batch. GPUs only.
+    sync_bn: bool = False
+    #: Mixed precision; True means float16. GPUs only.
+    amp: bool | Literal["float16", "bfloat16"] = False
+    #: Split each rank's share into this many passes. The global batch stays the same.
+    accumulate: PositiveInt = 1
+    #: The largest norm of the whole gradient. 0 or None does not clip.
+    clip_grad: NonNegative | None = None
+    #: The decay of a moving average of the weights, which is then what gets evaluated. 0 or None keeps none.
+    ema: BelowOne | None = None
+    log_every: PositiveInt = 20
+    #: In steps. 0 leaves the saves at each epoch's end and on the timer.
+    save_every: Count = 0
+    #: In epochs. 0 turns evaluation off.
+    eval_every: Count = 10
+    #: The validation metric that chooses the best weights, with a minus if it should fall. None is the task's own.
+    best: str | None = None
+    #: Finish after this many validations with no new best.
+    patience: PositiveInt | None = None
+    #: Functions that are called with each row of `metrics.jsonl`.
+    callbacks: tuple[ImportName, ...] = ()
+    #: Each gets the metrics and sample predictions, if its library is installed.
+    dashboards: tuple[Literal["tensorboard", "visualdl", "mlflow"], ...] = ("tensorboard", "visualdl")
+    #: At the end, choose `min_score` and `min_area` for the best weights on `data.val`, and store them with the run.
+    tune_thresholds: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderConfig:
+    """The `data` section, as far as every run has it."""
+
+    #: The global batch, over all ranks.
+    batch_size: PositiveInt = 16
+    #: For each rank.
+    num_workers: Count | Literal["auto"] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSection:
+    type: ImportName
+    arguments: Arguments = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig:
+    """The validated config of a user's own `psenet.Task`."""
+
+    task: TaskSection
+    data: LoaderConfig = LoaderConfig()
+    train_cfg: TrainConfig

@@ -1,0 +1,50 @@
+"""Writes `test_cfg.result_path`: a result file for every image, in a zip for the ICDAR server or in a folder."""
+
+import os
+import re
+import sys
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from numpy.typing import NDArray
+
+from psenet.datasets.naming import distinct_names
+from psenet.datasets.records import Records
+from psenet.datasets.scoring import format_result
+from psenet.errors import ConfigError
+from psenet.system import files
+
+#: Takes a record's index and its detections.
+WriteResult = Callable[[int, Sequence[NDArray]], None]
+
+_RESERVED = re.compile(r'[\x00-\x1f\\:*?"<>|]' if sys.platform == "win32" else r"[\x00\\]")
+
+
+@contextmanager
+def writing_results(path: Path, records: Records) -> Iterator[WriteResult]:
+    """Each result is written as it comes. A zip takes the place of an earlier one only once it is whole."""
+    images = [_RESERVED.sub("_", records.name(index)) for index in range(len(records))]
+    names = [f"res_{name}.txt" for name in distinct_names(images)]
+    try:
+        if path.suffix.lower() == ".zip":
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with (
+                files.replacing(path, contested=True) as file,
+                zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+            ):
+                yield lambda index, polygons: archive.writestr(_entry_name(names[index]), format_result(polygons))
+        else:
+            path.mkdir(parents=True, exist_ok=True)
+            yield lambda index, polygons: files.save_text(path / names[index], format_result(polygons), contested=True)
+    except OSError as error:
+        raise ConfigError(
+            f"test_cfg.result_path is {str(path)!r}, which cannot be written: {error.strerror or error}. "
+            "Choose another with -o test_cfg.result_path=PATH, or None."
+        ) from error
+
+
+def _entry_name(name: str) -> str:
+    """A zip's names are UTF-8, whatever the locale."""
+    return os.fsencode(name).decode(errors="replace")

@@ -1,1 +1,0 @@
-"""Export folders: a graph for Paddle Inference or ONNX Runtime, and the settings that go with it."""

@@ -1,0 +1,128 @@
+"""What `--out` holds. Whatever could be in the way is found before the first image is run."""
+
+import contextlib
+import filecmp
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from psenet.datasets.images import IMAGE_SUFFIXES
+from psenet.datasets.scoring import format_result
+from psenet.errors import ConfigError, StorageError
+from psenet.launcher.inference.inputs import OVERLAY_SUFFIX, Prediction
+from psenet.models.postprocess import Detection
+from psenet.system import files
+
+#: What PPOCRLabel itself calls a box that has no transcription yet.
+_UNREAD = "TEMPORARY"
+
+
+class Output:
+    """One kind of file in `folder`. `names` has a distinct stem for each image."""
+
+    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+        if os.path.isfile(folder):
+            raise ConfigError(f"{folder} is a file. Give --out a folder.")
+        self._folder, self._names = folder, names
+
+    def add(self, prediction: Prediction) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Write what has to wait for the last image."""
+
+
+class ResultFiles(Output):
+    """`res_<image>.txt`, as ICDAR and `psenet score` take them."""
+
+    def add(self, prediction: Prediction) -> None:
+        text = format_result([found.polygon for found in prediction.detections])
+        _write(self._folder / f"res_{self._names[prediction.path]}.txt", text.encode())
+
+
+class Overlays(Output):
+    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+        super().__init__(folder / "overlays", names)
+        inputs = {path.resolve() for path in names}
+        for path in names:
+            if (target := self._target(path)).resolve() in inputs:
+                raise ConfigError(f"{target} is an input, and the overlay of {path} would replace it. Change --out.")
+
+    def add(self, prediction: Prediction) -> None:
+        _write(self._target(prediction.path), encode_overlay(prediction.image, prediction.detections))
+
+    def _target(self, image: Path) -> Path:
+        return self._folder / (self._names[image] + OVERLAY_SUFFIX)
+
+
+class LabelFile(Output):
+    """`Label.txt`. PPOCRLabel looks for it beside the images, so those that lie elsewhere are copied to it."""
+
+    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+        super().__init__(folder, names)
+        self._file, self._lines = folder / "Label.txt", list[str]()
+        if self._file.exists():
+            raise ConfigError(f"{self._file} exists, and may hold corrections. Move it away, or change --out.")
+        for path in filter(os.path.isfile, names):
+            if (target := self._target(path)).exists() and not filecmp.cmp(path, target, shallow=False):
+                raise ConfigError(f"{target} is another picture than {path}, which would replace it. Change --out.")
+
+    def add(self, prediction: Prediction) -> None:
+        if not (target := self._target(prediction.path)).exists():
+            with _writing(target):
+                files.copy(prediction.path, target, contested=True)  # not a link: PPOCRLabel turns pictures in place
+        words = [
+            {"transcription": _UNREAD, "points": found.polygon.astype(int).tolist(), "difficult": False}
+            for found in prediction.detections
+        ]
+        # PPOCRLabel's paths start at the parent of the folder.
+        self._lines.append(f"{self._folder.resolve().name}/{target.name}\t{json.dumps(words)}\n")
+
+    def finish(self) -> None:
+        if self._lines:
+            _write(self._file, "".join(self._lines).encode(errors="surrogateescape"))
+
+    def _target(self, image: Path) -> Path:
+        """Where the picture has to be, under a name that fits on a line and that a reader will take for an image."""
+        name = self._names[image] + image.suffix
+        if image.parent.resolve() == self._folder.resolve():
+            name = image.name
+        name = re.sub(r"^\.|[\x00-\x1f\\]", lambda match: f"%{ord(match[0]):02X}", name)
+        return self._folder / (name if image.suffix.lower() in IMAGE_SUFFIXES else f"{name}.jpg")
+
+
+def _write(path: Path, content: bytes) -> None:
+    with _writing(path), files.replacing(path, contested=True) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise StorageError(f"{path}: cannot write there ({error.strerror}). Choose another --out.") from error
+
+
+#: BGR. They take turns, so that neighbours that were found apart do not look like one word.
+_COLOURS = ((60, 230, 0), (255, 60, 255), (255, 200, 0), (0, 170, 255))
+_JPEG_MAX_SIDE = 65_500
+
+
+def encode_overlay(image: np.ndarray, detections: Sequence[Detection]) -> bytes:
+    """A JPEG of the size of the uint8 RGB `image`."""
+    canvas = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+    for index, found in enumerate(detections):
+        # As thick as suits the word and not the picture, since a large page may have small print.
+        thickness = int(np.clip(min(cv2.minAreaRect(found.polygon)[1]) / 12, 1, max(2, min(image.shape[:2]) / 300)))
+        for colour, width in (((0, 0, 0), thickness + 1), (_COLOURS[index % len(_COLOURS)], thickness)):
+            cv2.polylines(canvas, [found.polygon.astype(np.int32)], True, colour, width, cv2.LINE_AA)
+    if (excess := max(canvas.shape) / _JPEG_MAX_SIDE) > 1:
+        canvas = cv2.resize(canvas, [max(1, int(side / excess)) for side in canvas.shape[1::-1]])
+    return cv2.imencode(".jpg", canvas, [cv2.IMWRITE_JPEG_QUALITY, 92])[1].tobytes()

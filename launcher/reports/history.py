@@ -1,0 +1,125 @@
+"""Reads what a run folder holds so far. It takes no lock, and any file may be missing or half written."""
+
+import itertools
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psenet.errors import CheckpointError
+from psenet.launcher.detection.review import Review, read_review
+from psenet.launcher.runs.checkpoint import MANIFEST, Damaged, parse_manifest, read_versioned_json
+from psenet.launcher.runs.flat_config import flat_config
+from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.metrics import Row, read_rows
+
+#: For the runs in turn. They show on light and on dark backgrounds.
+PALETTE = ("#2f7de1", "#e8710a", "#12a37f", "#c2479b", "#8a63d2", "#b8960c", "#1aa5c4", "#d6453d")
+_COLUMNS = ("step", "loss", "loss_text", "loss_kernel", "iou_text", "iou_kernel", "lr", "images_per_second", "seconds")
+_SCORES = ("precision", "recall", "hmean")
+
+
+@dataclass
+class Run:
+    name: str
+    colour: str
+    #: A value for each step, which is NaN where its row has none.
+    columns: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    evaluations: list[Row] = field(default_factory=list)
+    #: The steps after which it was resumed.
+    restarts: list[int] = field(default_factory=list)
+    #: The next two are known from the first checkpoint on. The keys are dotted.
+    config: dict[str, Any] | None = None
+    last_step: int | None = None
+    step: int = 0
+    review: Review | None = None
+    #: What could not be read.
+    faults: list[str] = field(default_factory=list)
+
+    def scores(self, split: str) -> list[Row]:
+        return [row for row in self.evaluations if row.get("split") == split]
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    for folder in folders:
+        _require_run(folder)
+    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+    runs = [Run(name, colour) for name, colour in zip(_names(paths), itertools.cycle(PALETTE))]
+    for run, path in zip(runs, paths, strict=True):
+        for read in (_read_metrics, _read_manifest, _read_review):
+            try:
+                read(run, RunFolder(path))
+            except Damaged as fault:
+                run.faults.append(f"{fault}. The report leaves it out.")
+    return runs
+
+
+def _require_run(folder: Path) -> None:
+    if _is_run(folder):
+        return
+    inside = sorted(path for path in folder.glob("*") if _is_run(path))
+    if inside:
+        remedy = f"Give the runs inside it, such as {inside[0]}."
+    elif folder.is_file() and _is_run(folder.parent):
+        remedy = f"Give its folder, {folder.parent}."
+    else:
+        remedy = "Give a folder that `psenet train` saves to, such as checkpoints/quickstart."
+    fault = f"it holds neither metrics.jsonl nor {MANIFEST}" if folder.is_dir() else "there is no such folder"
+    raise CheckpointError(f"{folder}: {fault}. {remedy}")
+
+
+def _is_run(path: Path) -> bool:
+    """A run that is still starting has only its logs."""
+    folder = RunFolder(path)
+    return folder.metrics.is_file() or (path / MANIFEST).is_file() or any(folder.logs.glob("rank*.log"))
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    for length in itertools.count(1):
+        names = [Path(*path.parts[-length:]).as_posix() for path in paths]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
+def _read_metrics(run: Run, folder: RunFolder) -> None:
+    values = array("d")  # as dicts, the rows of a long run would take a gigabyte
+    try:
+        for row in read_rows(folder.metrics):
+            event, run.step = row.get("event"), row["step"]
+            if event == "train":
+                values.extend([_number(row.get(key)) for key in _COLUMNS])
+            elif event == "eval" and all(math.isfinite(_number(row.get(key))) for key in _SCORES):
+                run.evaluations.append(row)
+            elif event == "resume":
+                run.restarts.append(row["step"])
+    except OSError as error:
+        raise Damaged(f"{folder.metrics} cannot be read ({error.strerror})") from error
+    finally:
+        run.columns = dict(zip(_COLUMNS, np.array(values).reshape(-1, len(_COLUMNS)).T, strict=True))
+
+
+def _read_manifest(run: Run, folder: RunFolder) -> None:
+    path = folder.path / MANIFEST
+    if not path.exists():
+        return
+    content = read_versioned_json(path)
+    if content.keys() == {"epoch", "iter"}:  # the original's, which says nothing more
+        return
+    saved = parse_manifest(content, path)
+    run.config, run.step = dict(flat_config(saved.config)), max(run.step, saved.step)
+    run.last_step = saved.step + (saved.config["train_cfg"]["epoch"] - saved.epoch) * saved.steps_per_epoch - saved.iter
+
+
+def _read_review(run: Run, folder: RunFolder) -> None:
+    run.review = read_review(folder.review)
+
+
+def _number(value: object) -> float:
+    return value if isinstance(value, int | float) else math.nan

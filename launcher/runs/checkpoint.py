@@ -1,0 +1,147 @@
+"""One checkpoint: three files in a folder, of which `checkpoint.json` vouches for the other two."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+
+from psenet.errors import CheckpointError
+from psenet.models.weights.files import read_weights, write_arrays
+from psenet.system import files
+
+FORMAT_VERSION = 1
+WEIGHTS, OPTIMIZER, MANIFEST = FILES = ("checkpoint.pdparams", "checkpoint.pdopt", "checkpoint.json")
+
+Arrays = dict[str, np.ndarray]
+
+
+class Damaged(Exception):
+    """A checkpoint cannot be trusted. The message names the file."""
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a rank needs to go on, on the host."""
+
+    weights: Arrays
+    #: Keyed `<parameter>/<slot>`, where a slot is such as `moment1`, `velocity` or `ema`.
+    optimizer: Arrays
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in (*self.weights.values(), *self.optimizer.values()))
+
+    def for_inference(self) -> Arrays:
+        """The moving average where there is one."""
+        return {key: self.optimizer.get(f"{key}/ema", array) for key, array in self.weights.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    #: Finished epochs, and finished batches of the next one: the original's two keys.
+    epoch: int
+    iter: int
+    #: Finished optimizer steps.
+    step: int
+    steps_per_epoch: int
+    #: The ids of the runs that this one was copied from, oldest first, and last its own.
+    lineage: list[str]
+    data_fingerprint: str
+    config: dict[str, Any]
+    checksums: dict[str, str] | None = None
+
+    def to_json(self) -> str:
+        content = json.loads(json.dumps(asdict(self), default=str))  # a user's class may take any arguments
+        whole = {"format_version": FORMAT_VERSION, **content, "checksum": json_digest(content)}
+        return json.dumps(whole, indent=1) + "\n"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def run_id(self) -> str:
+        return self.manifest.lineage[-1]
+
+    def verify(self) -> None:
+        for name, expected in (self.manifest.checksums or {}).items():
+            try:
+                intact = files.checksum(self.folder / name) == expected
+            except OSError as error:
+                raise Damaged(f"{self.folder / name} cannot be read ({error.strerror})") from error
+            if not intact:
+                raise Damaged(f"{self.folder / name} is damaged: it does not match its checksum")
+
+    def read(self) -> State:
+        return State(read_weights(self.folder / WEIGHTS), read_weights(self.folder / OPTIMIZER))
+
+
+class _Hashing:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.digest = file, hashlib.sha256()
+
+    def write(self, data: bytes) -> int:
+        self.digest.update(data)
+        return self.file.write(data)
+
+
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> str:
+    """Returns the checksum of the bytes as they left memory."""
+    with files.replacing(path) as file:
+        hashing = _Hashing(file)
+        write_arrays(cast(BinaryIO, hashing), arrays)
+    return hashing.digest.hexdigest()
+
+
+def write_checkpoint(folder: Path, manifest: Manifest, state: State) -> Manifest:
+    """Returns the manifest with its checksums."""
+    checksums = {
+        WEIGHTS: save_arrays(folder / WEIGHTS, state.weights),
+        OPTIMIZER: save_arrays(folder / OPTIMIZER, state.optimizer),
+    }
+    manifest = replace(manifest, checksums=checksums)
+    files.save_text(folder / MANIFEST, manifest.to_json())
+    return manifest
+
+
+def read_versioned_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read ({error.strerror})") from error
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise Damaged(f"{path} is damaged: it is not a JSON object")
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        # A later format must put its version under the checksum, which is how it differs from a flipped bit.
+        one_bit = (version ^ FORMAT_VERSION) in (2, 4, 8)
+        if one_bit and content.get("checksum") == json_digest(_manifest_values(content)):
+            raise Damaged(f"{path} is damaged: a bit of its format_version has flipped")
+        raise CheckpointError(
+            f"{path}: format_version is {version}, and this psenet reads up to {FORMAT_VERSION}. "
+            "A newer release wrote it: upgrade psenet."
+        )
+    return content
+
+
+def parse_manifest(content: dict[str, Any], path: Path) -> Manifest:
+    values = _manifest_values(content)
+    if content.get("format_version") != FORMAT_VERSION or content.get("checksum") != json_digest(values):
+        raise Damaged(f"{path} is damaged: it does not match its checksum")
+    return Manifest(**values)
+
+
+def _manifest_values(content: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: content.get(field.name) for field in fields(Manifest)}
+
+
+def json_digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

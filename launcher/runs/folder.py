@@ -1,0 +1,238 @@
+"""The layout of a run folder, and its generations of checkpoints."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from psenet.errors import CheckpointError
+from psenet.launcher.runs import best
+from psenet.launcher.runs.checkpoint import (
+    FILES,
+    MANIFEST,
+    WEIGHTS,
+    Checkpoint,
+    Damaged,
+    Manifest,
+    State,
+    parse_manifest,
+    read_versioned_json,
+    write_checkpoint,
+)
+from psenet.launcher.runs.metrics import read_rows
+from psenet.launcher.runs.original import OriginalCheckpoint
+from psenet.launcher.runs.thresholds import THRESHOLDS
+from psenet.system import files
+
+_log = logging.getLogger(__name__)
+
+#: While one more is being written, there are three.
+KEPT_GENERATIONS = 2
+#: Of so many epochs at a run's end, every tenth keeps its weights, as in the original.
+LAST_EPOCHS = 100
+
+
+def keeps_weights_of(epoch: int, epochs: int) -> bool:
+    return epoch % 10 == 0 and epoch > max(0, epochs - LAST_EPOCHS)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def generations(self) -> Path:
+        return self.path / "generations"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def review(self) -> Path:
+        return self.path / "review.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def dashboards(self) -> Path:
+        return self.path / "dashboards"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def initial_weights(self) -> Path:
+        """Pretrained weights on their way from the parent to rank 0. They stay until the first checkpoint."""
+        return self.generations / "initial.pdparams"
+
+    def steps(self) -> list[Path]:
+        """The generations that psenet wrote, oldest first."""
+        return sorted(path for path in self.generations.glob("step-*") if path.name[5:].isdecimal())
+
+    def kept_weights(self) -> Iterator[Path]:
+        for pattern in (best.WEIGHTS, best.RECORD, "checkpoint_*ep.pdparams"):
+            yield from self.path.glob(pattern)
+
+    def owns(self, checkpoint_folder: Path) -> bool:
+        return checkpoint_folder == self.path or checkpoint_folder.parent == self.generations
+
+    def holds_checkpoint(self) -> bool:
+        """Intact or not."""
+        return bool(self._checkpoint_folders())
+
+    def holds_run(self) -> bool:
+        """A start that failed before its first step does not count."""
+        return (
+            self.holds_checkpoint()
+            or any(self.kept_weights())
+            or any(row.get("event") == "train" for row in read_rows(self.metrics))
+        )
+
+    def newest(self) -> Checkpoint | OriginalCheckpoint | None:
+        """The newest intact checkpoint, or None if there never was one. Nothing is changed."""
+        candidates: list[Checkpoint | OriginalCheckpoint] = []
+        faults: list[str] = []
+        for folder in self._checkpoint_folders():
+            try:
+                content = read_versioned_json(folder / MANIFEST)
+                original = OriginalCheckpoint.parse(content, folder)
+                candidates.append(original or Checkpoint(folder, parse_manifest(content, folder / MANIFEST)))
+            except Damaged as fault:
+                if folder != self.path or (folder / MANIFEST).exists() or not self.steps():
+                    faults.append(str(fault))  # else the first publishing was cut short, which harms nothing
+        if len({candidate.run_id for candidate in candidates if isinstance(candidate, Checkpoint)}) > 1:
+            raise CheckpointError(
+                f"{self.path} holds checkpoints of more than one run. If you copied {MANIFEST} and its two files "
+                "there, put them in an empty folder instead."
+            )
+        for candidate in sorted(candidates, key=self._age, reverse=True):
+            try:
+                candidate.verify()
+            except Damaged as fault:
+                faults.append(str(fault))
+                continue
+            if faults:
+                _log.warning("".join(f"{fault}.\n" for fault in faults) + f"Using {candidate.folder} instead.")
+            return self._twin(candidate) or candidate
+        if faults:
+            raise CheckpointError(
+                "".join(f"{fault}.\n" for fault in faults) + f"{self.path}: no intact checkpoint is left. "
+                "Nothing was deleted. Restore the files from a copy, or start again with --overwrite."
+            )
+        return None
+
+    def save(self, manifest: Manifest, state: State, previous: Path | None) -> Checkpoint:
+        """Add a generation and publish it. Of the others only `previous`, which is known to be good, stays."""
+        target = self._generation(manifest)
+        with files.writing_to(self.path):
+            files.require_space(self.path, state.size)
+            with self._building(target) as partial:
+                manifest = write_checkpoint(partial, manifest, state)
+            checkpoint = Checkpoint(target, manifest)
+            self._publish(checkpoint)
+            self.initial_weights.unlink(missing_ok=True)
+            for generation in self.steps():
+                if generation not in (target, previous):
+                    self._discard(generation)
+        return checkpoint
+
+    def restore(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Make one of this folder's checkpoints both a generation and the published one. Returns the former."""
+        target = self._generation(checkpoint.manifest)
+        if checkpoint.folder != target:
+            with files.writing_to(self.path), self._building(target) as partial:
+                for name in FILES:
+                    files.link_or_copy(checkpoint.folder / name, partial / name)
+        generation = Checkpoint(target, checkpoint.manifest)
+        self._publish(generation)
+        return generation
+
+    def keep_original(self, checkpoint: OriginalCheckpoint) -> None:
+        """Copy the original's own files to a generation that is never pruned."""
+        target = self.generations / "original"
+        if checkpoint.folder != target:
+            with files.writing_to(self.path), self._building(target) as partial:
+                for name in FILES:
+                    files.copy(checkpoint.folder / name, partial / name)
+
+    def clear(self) -> None:
+        """Remove what a run has written, and nothing else."""
+        with files.writing_to(self.path):
+            for path in (*(self.path / name for name in reversed(FILES)), *self.kept_weights()):
+                path.unlink(missing_ok=True)
+            for path in (
+                self.metrics,
+                self.review,
+                self.report,
+                self.initial_weights,
+                self.path / THRESHOLDS,
+                *self.logs.glob("rank*.log"),
+            ):
+                path.unlink(missing_ok=True)
+            shutil.rmtree(self.dashboards, ignore_errors=True)
+            for generation in self._checkpoint_folders():
+                self._discard(generation)
+
+    def _publish(self, checkpoint: Checkpoint) -> None:
+        manifest = checkpoint.manifest
+        with files.writing_to(self.path):
+            if manifest.iter == 0 and keeps_weights_of(manifest.epoch, manifest.config["train_cfg"]["epoch"]):
+                files.link_or_copy(checkpoint.folder / WEIGHTS, self.path / f"checkpoint_{manifest.epoch}ep.pdparams")
+            for name in FILES:  # the JSON comes last
+                files.link_or_copy(checkpoint.folder / name, self.path / name)
+            files.sync_folder(self.path)
+
+    def _checkpoint_folders(self) -> list[Path]:
+        top = [self.path] if any((self.path / name).exists() for name in FILES) else []
+        return [*top, *self.steps(), *self.generations.glob("original")]
+
+    def _age(self, checkpoint: Checkpoint | OriginalCheckpoint) -> tuple[int, ...]:
+        on_top = checkpoint.folder == self.path
+        if isinstance(checkpoint, Checkpoint):
+            return 1, checkpoint.manifest.step, on_top  # so that damage to the published files is noticed
+        return 0, checkpoint.epoch, checkpoint.iter, not on_top  # whose files may be half replaced by ours
+
+    def _generation(self, manifest: Manifest) -> Path:
+        return self.generations / f"step-{manifest.step:09d}"
+
+    def _twin(self, published: Checkpoint | OriginalCheckpoint) -> Checkpoint | None:
+        """The generation that equals the published files. Unlike them, it stays as it is while a run goes on."""
+        if not isinstance(published, Checkpoint) or published.folder != self.path:
+            return None
+        twin = Checkpoint(self._generation(published.manifest), published.manifest)
+        try:
+            if not all((twin.folder / name).samefile(self.path / name) for name in FILES):
+                twin.verify()
+            saved = parse_manifest(read_versioned_json(twin.folder / MANIFEST), twin.folder / MANIFEST)
+        except (OSError, Damaged):
+            return None
+        return twin if saved == twin.manifest else None
+
+    @contextlib.contextmanager
+    def _building(self, target: Path) -> Iterator[Path]:
+        """A folder that takes the place of `target` once it is whole."""
+        partial = self.generations / f"new{files.PARTIAL}"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            files.sync_folder(partial)
+            if target.exists():
+                self._discard(target)
+            files.rename(partial, target)
+            files.sync_folder(self.generations)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _discard(self, generation: Path) -> None:
+        """Rename first, so that a kill cannot leave half a generation to be reported as damage."""
+        doomed = self.generations / f"old{files.PARTIAL}"
+        shutil.rmtree(doomed, ignore_errors=True)
+        files.rename(generation, doomed)
+        shutil.rmtree(doomed, ignore_errors=True)

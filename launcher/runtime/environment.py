@@ -1,0 +1,120 @@
+"""The settings that must be in place before Paddle is imported, and an import that makes no noise."""
+
+import contextlib
+import ctypes
+import importlib.util
+import io
+import os
+import platform
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
+
+from psenet.errors import InputError
+from psenet.launcher.runtime import preload  # noqa: F401
+from psenet.system.processes import STOP_SIGNALS
+
+_QUIET = "ignore:No ccache found,ignore:resource_tracker,ignore:You are using GPU version Paddle"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def paddle_settings() -> dict[str, str]:
+    """Environment variables for a process that will import Paddle. The user's own values win."""
+    defaults = {"GLOG_minloglevel": "2", "OPENBLAS_NUM_THREADS": "1"}
+    if _is_amd_with_avx2():
+        # Paddle's MKL otherwise picks kernels a third as fast. This forces AVX2, so Intel is better without.
+        defaults["MKL_DEBUG_CPU_TYPE"] = "5"
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "PYTHONWARNINGS": ",".join(filter(None, (os.environ.get("PYTHONWARNINGS"), _QUIET))),
+        # Paddle prints a warning for any other value. `use_device` sets the real number.
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def _is_amd_with_avx2() -> bool:
+    import cv2
+
+    try:
+        description = Path("/proc/cpuinfo").read_text(encoding="ascii", errors="replace")
+    except OSError:
+        description = platform.processor()
+    return "AuthenticAMD" in description and cv2.checkHardwareSupport(11)  # cv::CPU_AVX2
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Else Paddle maps, faults in and unmaps every tensor anew on a CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def requested_threads() -> int | None:
+    """The user's OMP_NUM_THREADS. Importing Paddle sets it to 1, which is no request."""
+    value = os.environ.get("OMP_NUM_THREADS", "")
+    if value == "1" and "paddle" in sys.modules:
+        value = psutil.Process().environ().get("OMP_NUM_THREADS", "")  # as the process started
+    return int(value) if value.isdecimal() and int(value) else None
+
+
+@contextlib.contextmanager
+def temporary_environment(values: Mapping[str, str]) -> Iterator[None]:
+    previous = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def import_paddle() -> None:
+    """Import Paddle silently, and keep our signal handlers, which it would replace with its own."""
+    if "paddle" in sys.modules:
+        return
+    if importlib.util.find_spec("paddle") is None:
+        raise InputError(
+            "PaddlePaddle is not installed. Run `pip install paddlepaddle`, "
+            "or `pip install paddlepaddle-gpu` on a machine with NVIDIA GPUs."
+        )
+    settings = paddle_settings()
+    if "MKL_DEBUG_CPU_TYPE" in settings:  # MKL reads it at its first use, not at the import
+        os.environ["MKL_DEBUG_CPU_TYPE"] = settings["MKL_DEBUG_CPU_TYPE"]
+    with (
+        _handlers_kept(),
+        temporary_environment(settings),
+        warnings.catch_warnings(),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        warnings.simplefilter("ignore")
+        try:
+            importlib.import_module("paddle")
+        except (ImportError, OSError) as error:
+            raise InputError(
+                f"PaddlePaddle is installed, but cannot be imported: {error}. Install what it names, or "
+                "uninstall both paddlepaddle and paddlepaddle-gpu and install one of them again."
+            ) from error
+
+
+@contextlib.contextmanager
+def _handlers_kept() -> Iterator[None]:
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None:
+                signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,81 @@
+"""Imports what a config names as `module:name`, and describes exceptions by the user's own frames."""
+
+import difflib
+import functools
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from types import FrameType, TracebackType
+from typing import Any
+
+from psenet.errors import ConfigError
+
+_NOT_THE_USERS = {"psenet", "paddle", *sys.stdlib_module_names}
+
+
+def import_name(name: str, key: str) -> Any:
+    """What `module:name` stands for. The working folder is searched too. `key` is the config key, for messages."""
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except Exception as error:
+        raise ConfigError(
+            f"{key}: importing {name} raised {describe_exception(error)}. "
+            f"Write it as module:name, with a module that can be imported from {os.getcwd()}."
+        ) from error
+
+
+def import_subclass(name: str, key: str, base: type, base_name: str) -> type:
+    """A stored config is data, so a name in it is never called unless it is a class of the expected kind."""
+    found = import_name(name, key)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ConfigError(f"{key} is {name}, which is not a subclass of {base_name}. Derive the class from that.")
+    return found
+
+
+def import_function(name: str, key: str) -> Callable[..., Any]:
+    if not callable(found := import_name(name, key)):
+        raise ConfigError(f"{key} names {name}, which is a {type(found).__name__}. Name a function.")
+    return found
+
+
+def check_arguments(maker: Callable[..., Any], arguments: Mapping[str, Any], name: str, key: str) -> None:
+    """Refuse the keys of the section `key` unless `maker`, which the config calls `name`, can be called with them."""
+    signature = inspect.signature(maker)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        unknown = [given for given in arguments if given not in signature.parameters]
+        close = [match for given in unknown for match in difflib.get_close_matches(given, signature.parameters, n=1)]
+        hint = f" Did you mean {key}.{close[0]}?" if close else ""
+        raise ConfigError(
+            f"{key}: {name} cannot be built from the keys {sorted(arguments)}: {error}.{hint} "
+            f"Give the section the keys that it takes: {signature}."
+        ) from None
+
+
+def describe_exception(error: BaseException) -> str:
+    """An exception on one line, with its last place in the user's code."""
+    places = [
+        f" at {frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if _is_the_users(frame)
+    ]
+    return f"{type(error).__name__}{places[-1] if places else ''}: {error}"
+
+
+def format_exception(error: BaseException) -> str:
+    """A traceback that starts where the user's code was entered. If it never was, the whole traceback."""
+    start: TracebackType | None = error.__traceback__
+    while start and not _is_the_users(start.tb_frame):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start or error.__traceback__)).rstrip()
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS

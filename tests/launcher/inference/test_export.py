@@ -1,0 +1,90 @@
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import psenet
+from psenet.errors import CheckpointError, RunError
+from psenet.launcher.inference.export import compare
+from psenet.launcher.inference.loading import load_model
+from tests.runs import ROOT, snapshot
+
+RUN = ROOT / "tests" / "fixtures" / "run_v1"
+needs_paddle_3 = pytest.mark.skipif(paddle.__version__.startswith("2."), reason="needs Paddle 3")
+needs_converter = pytest.mark.skipif(
+    not importlib.util.find_spec("paddle2onnx"), reason="needs paddle2onnx, which has no wheel from Python 3.13 on"
+)
+
+
+def edit_manifest(folder, change):
+    content = json.loads((folder / "export.json").read_text())
+    change(content)
+    (folder / "export.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("format", ["paddle", pytest.param("onnx", marks=[needs_converter, needs_paddle_3])])
+def test_an_export_has_the_logits_and_the_settings_of_its_run(command, exported, records, format):
+    out = exported("paddle").rename("导出")  # an older export, which has to go whole
+    overrides = ["test_cfg.min_score=0.6", "test_cfg.bbox_type=poly"]
+    output = command("export", RUN, out, "--format", format, "--overwrite", "-o", *overrides)
+    assert (output.out, len(output.err.splitlines())) == ("", 2)
+    assert os.listdir() == ["导出"]
+    assert set(os.listdir(out)) == {"export.json", *json.loads((out / "export.json").read_text())["files"]}
+
+    original, export = load_model(RUN, overrides=overrides), load_model(out)
+    assert export.config == original.config
+    wanted, found = (model.predictor(model.place("cpu")).logits(records[0].image) for model in (original, export))
+    np.testing.assert_allclose(found.maps, wanted.maps, atol=1e-4 * np.abs(wanted.maps).max())
+
+
+@pytest.mark.parametrize("format", [pytest.param("paddle", marks=needs_paddle_3), "onnx"])
+def test_version_1_exports_still_find_text(command, exported, photos, format):
+    assert json.loads(command("evaluate", exported(format), "--data", photos, "--json").out)["hmean"] > 0.7
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [lambda x: x * 1.01, lambda x: x * np.nan, lambda x: x[:, :, :96]],
+    ids=["other values", "not finite", "fixed height"],
+)
+def test_the_self_check_refuses_a_graph_that_differs(broken):
+    with pytest.raises(RunError, match="Nothing was exported"):
+        compare(lambda x: x, broken)
+
+
+def test_the_manifests_settings_are_the_ones_in_force(model):
+    edit_manifest(model, lambda content: content["postprocess"].update(min_score=0.5))
+    edit_manifest(model, lambda content: content["preprocess"].update(short_size=320))
+    loaded = load_model(model)
+    assert (loaded.config.test_cfg.min_score, loaded.short_size) == (0.5, 320)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content.update(format_version=2), "format_version is 2.*Upgrade psenet"),
+        (lambda content: content.pop("postprocess"), "'postprocess' is missing"),
+        (lambda content: content.update(config=[]), "not the JSON that psenet writes"),
+        (lambda content: content["preprocess"].update(channels="BGR"), "preprocess.channels is 'BGR'"),
+        (lambda content: content.update(files={"../model.onnx": ""}), "no format 'onnx' with the files"),
+        (lambda content: content["files"].update({"model.onnx": "0"}), "model.onnx does not match its checksum"),
+    ],
+)
+def test_a_newer_or_damaged_export_is_refused_with_the_remedy(model, change, message):
+    edit_manifest(model, change)
+    with pytest.raises(CheckpointError, match=message):
+        psenet.Detector(model)
+
+
+def test_export_replaces_nothing_unasked_and_never_a_users_file(command, model):
+    assert "--overwrite" in command("export", RUN, model, code=2).err
+    (model / "notes.txt").write_text("the user's")
+    before = snapshot(model)
+    assert "notes.txt" in command("export", RUN, model, "--overwrite", code=2).err
+    assert "an export already" in command("export", model, "again", code=2).err
+    assert snapshot(model) == before
+    assert not Path("again").exists()
