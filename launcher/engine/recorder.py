@@ -6,11 +6,12 @@ from typing import Any
 
 from psenet.configs.loader import to_plain
 from psenet.launcher.detection.review import Picture, Review, draw_marks, write_review
-from psenet.launcher.engine.events import Evaluated, Notice, StepDone
+from psenet.launcher.engine.events import Evaluated, StepDone
 from psenet.launcher.engine.job import Job
 from psenet.launcher.engine.schedule import Position
 from psenet.launcher.runs.checkpoint import Manifest, State
 from psenet.launcher.runs.dashboards import Dashboards
+from psenet.launcher.runs.flat_config import flat_config
 from psenet.launcher.runs.metrics import MetricsLog, Row
 from psenet.launcher.runs.saver import Saver
 from psenet.launcher.runtime.link import Link
@@ -30,7 +31,7 @@ class Recorder:
             self._metrics = MetricsLog(job.request.folder.metrics, job.start.step)
             if job.checkpoint:
                 self._metrics.append({"event": "resume", "step": job.start.step, "ranks": ranks, "time": time.time()})
-            self._dashboards = _open_dashboards(job, link)
+            self._dashboards = _open_dashboards(job)
 
     @property
     def save_seconds(self) -> float:
@@ -92,7 +93,8 @@ class Recorder:
         return row
 
 
-def _open_dashboards(job: Job, link: Link) -> Dashboards:
+def _open_dashboards(job: Job) -> Dashboards:
     options = job.config.train_cfg
     last_step = job.start.step + job.start.steps_left(options.epoch)
-    return Dashboards(job.request.folder, options.dashboards, last_step, lambda text: link.send(Notice(text)))
+    settings = dict(flat_config(job.config))
+    return Dashboards(job.request.folder, options.dashboards, last_step, job.lineage[-1], settings)

@@ -66,7 +66,7 @@ def test_a_resume_that_repeats_steps_shows_each_step_and_each_picture_once(tmp_p
 
 def test_a_long_run_shows_every_nth_step(tmp_path):
     pytest.importorskip("tensorboardX")
-    dashboards = Dashboards(RunFolder(tmp_path), ["tensorboard"], 60 * MAX_STEPS, pytest.fail)
+    dashboards = Dashboards(RunFolder(tmp_path), ["tensorboard"], 60 * MAX_STEPS, "id", {})
     for step in range(1, 200):
         dashboards.add({"event": "train", "step": step, "loss": 1.0, "time": 0})
     dashboards.close()
@@ -85,7 +85,7 @@ def test_a_library_that_is_broken_is_reported_once_and_training_goes_on(tmp_path
 def test_without_the_libraries_nothing_is_said_or_written(tmp_path, monkeypatch):
     for library in ("tensorboardX", "visualdl"):
         monkeypatch.setitem(sys.modules, library, None)
-    dashboards = Dashboards(RunFolder(tmp_path), ["tensorboard", "visualdl"], 1, pytest.fail)
+    dashboards = Dashboards(RunFolder(tmp_path), ["tensorboard", "visualdl"], 1, "id", {})
     dashboards.add({"event": "train", "step": 1, "loss": 1.0, "time": 0})
     dashboards.close()
     assert not any(tmp_path.iterdir())
