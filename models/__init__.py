@@ -1,1 +1,9 @@
-"""The network, its loss and weights, and the path from an image to polygons."""
+"""Text detectors, from an image to polygons. Start at `families`.
+
+families      what differs between detectors, behind one interface; `pse/` is PSENet's side of it
+preprocess    images to the network's input: `to_input` for one image, `normalise` for a training batch
+backbones     images to four feature maps, which `fpn` turns into a pyramid for a family's head
+postprocess   labelled pixels to polygons
+ops/          plain layers, BatchNorm's modes, and `tune`, which gives a network its fast form for a device
+weights/      weight files, and how they are fitted to a model
+"""

@@ -1,14 +1,17 @@
-"""From the network's logits to polygons in the original image."""
+"""From the pixels of each word to polygons in the original image."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from psenet.configs.schema import TestConfig
-from psenet.models.expansion import Instances, expand
+
+#: An image's height and width.
+Size = tuple[int, int]
 
 _FROM_CORNER = [np.roll(np.arange(4), -first) for first in range(4)]
 
@@ -21,19 +24,23 @@ class Detection:
     score: float
 
 
-def decode(
-    logits: np.ndarray, input_size: tuple[int, int], image_size: tuple[int, int], config: TestConfig
-) -> list[Detection]:
-    """Find the text in one image's logits (maps, h, w) at stride 4.
+class Instances(NamedTuple):
+    """The pixels that belong to an instance, in raster order. Each field is (n,)."""
 
-    `input_size` is the (height, width) that the network saw, and `image_size` that of the original image.
-    """
-    instances = expand(np.asarray(logits[: config.kernel_num], np.float32), input_size, config.min_area)
+    ys: np.ndarray
+    xs: np.ndarray
+    #: From 1 up, with gaps where a seed was too small.
+    labels: np.ndarray
+    text_logits: np.ndarray
+
+
+def trace(instances: Instances, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
+    """Outline the instances that score well enough. Their pixels are those of the image resized to `input_size`."""
     probabilities = 1 / (1 + np.exp(-instances.text_logits))
     scores = np.bincount(instances.labels, probabilities) / np.bincount(instances.labels).clip(min=1)
 
-    trace = _rectangle if config.bbox_type == "rect" else _outline
-    kept = {label: trace(runs) for label, runs in _runs(instances) if scores[label] >= config.min_score}
+    shape = _rectangle if config.bbox_type == "rect" else _outline
+    kept = {label: shape(runs) for label, runs in _runs(instances) if scores[label] >= config.min_score}
     if not kept:
         return []
     # All polygons move in one expression, since a page has thousands.

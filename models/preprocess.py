@@ -1,7 +1,12 @@
-"""From a photograph to the network's input, without Paddle, so that exported models share it."""
+"""From a photograph to the network's input. Only `normalise` imports Paddle, so exported models share the rest."""
+
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
+
+if TYPE_CHECKING:
+    import paddle
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -26,3 +31,13 @@ def to_input(image: np.ndarray) -> np.ndarray:
     planes *= SCALE
     planes += OFFSET
     return planes[np.newaxis]
+
+
+def normalise(images: "paddle.Tensor") -> "paddle.Tensor":
+    """Turn uint8 (N, H, W, 3) RGB into normalised float32 (N, 3, H, W). Batches travel to the device as bytes."""
+    import paddle
+
+    if images.place.is_cpu_place():  # NumPy transposes and broadcasts several times as fast as Paddle here
+        return paddle.to_tensor(np.concatenate([to_input(image) for image in images.numpy()]))
+    planes = images.astype("float32").transpose([0, 3, 1, 2])
+    return planes * paddle.to_tensor(SCALE) + paddle.to_tensor(OFFSET)

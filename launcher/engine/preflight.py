@@ -122,7 +122,7 @@ def plan_for(config: Config, placement: Placement, notify: Notify) -> LoaderPlan
 def model_shapes(config: ModelConfig) -> dict[str, Shape]:
     import paddle
 
-    from psenet.models.network import PSENet
+    from psenet.models.pse.network import PSENet
 
     with paddle.LazyGuard():  # no memory, and no CUDA context in the parent
         return {key: tuple(tensor.shape) for key, tensor in PSENet(config).state_dict().items()}

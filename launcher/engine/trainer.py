@@ -15,10 +15,11 @@ from psenet.launcher.engine.optimizer import Optimizer
 from psenet.launcher.engine.schedule import Position, learning_rate
 from psenet.launcher.runs.checkpoint import State
 from psenet.launcher.runtime.group import Group
-from psenet.models.batches import normalise
-from psenet.models.loss import pse_loss
-from psenet.models.network import PSENet
-from psenet.models.network.modes import freeze, freeze_batch_norm, synchronise_batch_norm
+from psenet.models.ops import tune
+from psenet.models.ops.batch_norm import freeze, freeze_batch_norm, synchronise_batch_norm
+from psenet.models.preprocess import normalise
+from psenet.models.pse.loss import pse_loss
+from psenet.models.pse.network import PSENet
 
 _METERS = ("loss_text", "loss_kernel", "iou_text", "iou_kernel")
 
@@ -38,7 +39,7 @@ class Trainer:
         options = config.train_cfg
         self._config, self._group, self._overlap = config, group, overlap
         paddle.seed(options.seed)
-        self.model = PSENet(config.model)
+        self.model = tune(PSENet(config.model), paddle.get_device().partition(":")[0])
         for part in self.model.backbone.parts()[: options.freeze_stages]:
             freeze(part)
         if options.freeze_bn:

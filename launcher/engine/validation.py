@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
+import paddle
+
 from psenet.configs.schema import TestConfig
 from psenet.datasets.records import Records
 from psenet.datasets.sources import open_split
@@ -24,6 +26,7 @@ from psenet.launcher.runs.thresholds import read_thresholds, write_thresholds
 from psenet.launcher.runtime.group import Group
 from psenet.launcher.runtime.link import Link
 from psenet.launcher.runtime.messages import Phase
+from psenet.models.families import family_of
 from psenet.models.weights.files import read_weights
 
 Stop = Callable[[], bool]
@@ -37,9 +40,9 @@ class Validator:
         self._records: dict[Split, Records] = {}
 
     @functools.cached_property
-    def _network(self) -> EagerNetwork:
+    def _model(self) -> Any:
         """A model of its own, so that evaluating cannot disturb training."""
-        return EagerNetwork(self._job.config.model)
+        return family_of(self._job.config.model).build(self._job.config.model)
 
     def run(self, due: list[Due], position: Position, stop: Stop) -> bool:
         """Returns False if `stop` cut it short on any rank."""
@@ -108,8 +111,11 @@ class Validator:
         weights: Arrays = {}
         if self._leads:
             weights = read_weights(self._folder / best.WEIGHTS) if kept else self._current_weights()
-        self._network.load(weights)
-        self._group.broadcast(self._network.tensors().values())  # each rank's BatchNorm statistics are its own
+        tensors = self._model.state_dict()
+        for key, array in weights.items():
+            tensors[key].set_value(array)
+        self._group.broadcast(tensors.values())  # each rank's BatchNorm statistics are its own
+        self._network = EagerNetwork(self._model, paddle.get_device().partition(":")[0])
         return weights
 
     def _tally(

@@ -16,6 +16,7 @@ from psenet.launcher.inference.loading import Model, load_model
 from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.inference.scaling import ShortSize, check_short_size
 from psenet.launcher.inference.tiling import Network
+from psenet.models.families import family_of
 from psenet.models.postprocess import Detection
 
 ImageLike = str | os.PathLike[str] | bytes | np.ndarray
@@ -47,7 +48,8 @@ class Detector:
             check_short_size(short_size, "short_size")
         loaded = load_model(_path(model), config=config, overrides=overrides)
         network = _open_as_guest(loaded, device)
-        self._predictor = Predictor(network, short_size or loaded.short_size, loaded.config.test_cfg)
+        family = family_of(loaded.config.model)
+        self._predictor = Predictor(network, short_size or loaded.short_size, loaded.config.test_cfg, family)
 
     def __call__(self, image: ImageLike) -> list[Detection]:
         """The words of a file, of a file's bytes, or of a uint8 (height, width, 3) RGB array, in reading order."""

@@ -144,11 +144,9 @@ def _trace(network: Eager, format: str, folder: Path, log: Path) -> None:
     import paddle
 
     from psenet.launcher.inference.slicing import SlicedConv
-    from psenet.models.network import PSENet
 
     paddle.set_device("cpu")
-    model = PSENet(network.config)
-    model.set_state_dict(network.weights)
+    model = network.build()
     if format == "paddle":
         model.det_head.conv1 = SlicedConv(model.det_head.conv1, _PYRAMID_LEVELS)
     model.eval()

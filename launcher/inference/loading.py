@@ -18,6 +18,7 @@ from psenet.launcher.inference.scaling import ShortSize
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.thresholds import read_thresholds
 from psenet.launcher.runtime.placement import Placement, count_gpus, place, use_device
+from psenet.models.families import family_of
 from psenet.models.weights.fitting import last_stage_of
 
 _log = logging.getLogger(__name__)
@@ -54,7 +55,8 @@ class Model:
         """For a process of our own: it sets the device and the threads of the whole process."""
         if self.runtime.needs_paddle:
             use_device(placement)
-        return Predictor(self.runtime.open(placement), short_size or self.short_size, self.config.test_cfg)
+        network, family = self.runtime.open(placement), family_of(self.config.model)
+        return Predictor(network, short_size or self.short_size, self.config.test_cfg, family)
 
 
 def load_model(

@@ -11,26 +11,27 @@ from psenet.configs.schema import TestConfig
 from psenet.launcher.inference.order import in_reading_order
 from psenet.launcher.inference.scaling import ShortSize, rescale
 from psenet.launcher.inference.tiling import Network, compute_logits
-from psenet.models.postprocess import Detection, decode
+from psenet.models.families import Family
+from psenet.models.postprocess import Detection, Size
+from psenet.models.pse import PSE
 
 T = TypeVar("T")
-#: An image's height and width.
-Size = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
 class Logits:
     """What the network made of one image. It can be decoded many times, with other thresholds."""
 
-    #: Float32 (maps, h, w), at a quarter of `input_size`. Map 0 is the text, and the last the smallest kernel.
+    #: Float32 (maps, h, w), at the family's stride. Map 0 is the text.
     maps: np.ndarray
     #: Of the image as the network saw it, and as it was given.
     input_size: Size
     image_size: Size
+    family: Family = PSE()
 
     def decode(self, config: TestConfig) -> list[Detection]:
         """In reading order, and in whole pixels as result files have them, so what is scored is what is shipped."""
-        found = decode(self.maps, self.input_size, self.image_size, config)
+        found = self.family.decode(self.maps, self.input_size, self.image_size, config)
         return in_reading_order([Detection(np.rint(one.polygon), one.score) for one in found])
 
 
@@ -39,6 +40,7 @@ class Predictor:
     network: Network
     short_size: ShortSize
     config: TestConfig
+    family: Family = PSE()
 
     def __call__(self, image: np.ndarray) -> list[Detection]:
         """`image` is uint8 (height, width, 3) RGB."""
@@ -67,7 +69,7 @@ class Predictor:
         return rescale(image, self.short_size), image.shape[:2]
 
     def _run(self, scaled: np.ndarray, image_size: Size) -> Logits:
-        return Logits(compute_logits(self.network, scaled), scaled.shape[:2], image_size)
+        return Logits(compute_logits(self.network, scaled), scaled.shape[:2], image_size, self.family)
 
 
 def _one_ahead(items: Iterator[T], thread: Executor) -> Iterator[T]:

@@ -13,6 +13,7 @@ from psenet.errors import CheckpointError, InputError
 from psenet.launcher.inference.tiling import Network
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runtime.placement import Placement
+from psenet.models.families import family_of
 from psenet.models.weights.fitting import fit_weights
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -32,13 +33,18 @@ class Eager:
     def open(self, placement: Placement) -> Network:
         from psenet.launcher.inference.network import EagerNetwork
 
-        network = EagerNetwork(self.config)
-        shapes = {key: tuple(tensor.shape) for key, tensor in network.tensors().items()}
-        fit = fit_weights(shapes, self.weights, str(self.source))
+        return EagerNetwork(self.build(), placement.device)
+
+    def build(self) -> Any:
+        """The plain `nn.Layer`, holding the weights."""
+        model = family_of(self.config).build(self.config)
+        tensors = model.state_dict()
+        fit = fit_weights({key: tuple(tensor.shape) for key, tensor in tensors.items()}, self.weights, str(self.source))
         if fit.missing or fit.mismatched:
             raise CheckpointError(f"{fit.report()}\nThese weights do not fill the model. Give their own --config.")
-        network.load(fit.arrays)
-        return network
+        for key, array in fit.arrays.items():
+            tensors[key].set_value(array)
+        return model
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import paddle
 from paddle import nn
 from paddle.nn import functional as F
 
+from psenet.models.ops.layers import upsample_like
+
 
 class SlicedConv(nn.Layer):
     """The same result as the 3x3 `layer`, summed over `slices` groups of its input channels.
@@ -19,9 +21,8 @@ class SlicedConv(nn.Layer):
             for part in paddle.split(layer.weight, slices, axis=1)
         )
 
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        inputs = paddle.split(x, len(self.parts), axis=1)
-        total = F.conv2d(inputs[0], self.parts[0], self.bias, padding=1)
+    def forward(self, levels: list[paddle.Tensor]) -> paddle.Tensor:
+        total = F.conv2d(levels[0], self.parts[0], self.bias, padding=1)
         for index in range(1, len(self.parts)):
-            total = total + F.conv2d(inputs[index], self.parts[index], padding=1)
+            total = total + F.conv2d(upsample_like(levels[index], levels[0]), self.parts[index], padding=1)
         return total

@@ -1,1 +1,58 @@
 """PSENet: a text map and ever smaller kernels, from which words grow by progressive scale expansion."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from psenet.configs.schema import ModelConfig, TestConfig, TrainData
+from psenet.models.postprocess import Detection, Size
+from psenet.models.pse.decoding import decode
+from psenet.models.pse.targets import draw_targets
+
+if TYPE_CHECKING:
+    import paddle
+
+
+class PSE:
+    """The `Family` of `model.type = "PSENet"`."""
+
+    stride = 4
+    log_format = (
+        "Loss(text/kernel): {loss_text:.3f}/{loss_kernel:.3f} | IoU(text/kernel): {iou_text:.3f}/{iou_kernel:.3f}"
+    )
+
+    def build(self, config: ModelConfig) -> "paddle.nn.Layer":
+        from psenet.models.pse.network import PSENet
+
+        return PSENet(config)
+
+    def targets(
+        self,
+        polygons: Sequence[np.ndarray],
+        ignore: Sequence[bool],
+        footprint: np.ndarray,
+        shape: Size,
+        train: TrainData,
+    ) -> np.ndarray:
+        return draw_targets(polygons, ignore, footprint, shape, train.kernel_num, train.min_scale)
+
+    def target_bytes(self, train: TrainData) -> int:
+        return train.kernel_num // 8 + 1
+
+    def loss(
+        self, logits: "paddle.Tensor", targets: "paddle.Tensor", config: ModelConfig
+    ) -> dict[str, "paddle.Tensor"]:
+        from psenet.models.pse.loss import pse_loss
+
+        text, kernel, iou_text, iou_kernel = (each.mean() for each in pse_loss(logits, targets, config.detection_head))
+        return {
+            "loss": text + kernel,
+            "loss_text": text,
+            "loss_kernel": kernel,
+            "iou_text": iou_text,
+            "iou_kernel": iou_kernel,
+        }
+
+    def decode(self, logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
+        return decode(logits, input_size, image_size, config)

@@ -15,8 +15,9 @@ from psenet.configs.schema import BackboneConfig, HeadConfig, ModelConfig, TestC
 from psenet.datasets.records import Instance, Record
 from psenet.launcher.detection import samples as our_samples
 from psenet.launcher.inference.network import EagerNetwork
-from psenet.models.loss import pse_loss
-from psenet.models.postprocess import decode
+from psenet.models.pse.decoding import decode
+from psenet.models.pse.loss import pse_loss
+from psenet.models.pse.network import PSENet
 from psenet.models.pse.targets import draw_targets
 from tests.models.test_expansion import agreement, label_map
 from tests.models.test_network import assert_close, reference_weight
@@ -44,15 +45,15 @@ MASKS = draw_targets(
 
 
 def test_folded_resnet50_gives_the_plain_networks_logits():
-    plain, ours = network.build(), EagerNetwork(ModelConfig(backbone=BackboneConfig(type="resnet50")))
-    assert set(plain.state_dict()) == set(ours.tensors())
+    plain, ours = network.build(), PSENet(ModelConfig(backbone=BackboneConfig(type="resnet50")))
+    assert set(plain.state_dict()) == set(ours.state_dict())
     weights = {key: np.float32(reference_weight(key, tensor.shape)) for key, tensor in plain.state_dict().items()}
     plain.set_state_dict(weights)
     plain.eval()
-    ours.load(weights)
+    ours.set_state_dict(weights)
     image = np.random.default_rng(0).standard_normal((1, 3, 256, 288), np.float32)
     with paddle.no_grad():
-        assert_close(ours(image), plain(paddle.to_tensor(image)))
+        assert_close(EagerNetwork(ours, "cpu")(image), plain(paddle.to_tensor(image)))
 
 
 def test_losses_and_their_gradient_agree():

@@ -11,7 +11,7 @@ from psenet.errors import CheckpointError, NonFiniteError
 from psenet.launcher.inference.saved_model import open_model
 from psenet.launcher.runs.best import offer, read_best
 from psenet.launcher.runs.folder import RunFolder
-from psenet.models.network import PSENet
+from psenet.models.pse.network import PSENet
 from psenet.models.weights.files import read_weights
 from tests.runs import ROOT, column, manifest, rows, snapshot, train_here, weights
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from psenet.models import bilinear
-from psenet.models.expansion import expand
+from psenet.models.pse.decoding import expand
 
 
 def label_map(logits, size, min_area):

@@ -13,8 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from psenet.configs.schema import BackboneConfig, ModelConfig
 from psenet.errors import CheckpointError, ConfigError, InputError
-from psenet.models.network import PSENet
-from psenet.models.network.backbones import build_backbone
+from psenet.models.backbones import build_backbone
+from psenet.models.pse.network import PSENet
 from psenet.models.weights import hub
 from psenet.models.weights.files import write_arrays
 from psenet.models.weights.imagenet import fit_backbone
@@ -81,7 +81,7 @@ def test_a_pretrained_backbone_computes_what_timms_resnet_does(backbone):
     weights = safetensors.numpy.load_file(require(f"timm/{backbone}.a1_in1k"))
     result = fit(backbone, "classic")
     assert result.missing == result.mismatched == result.unused == ()
-    model = build_backbone(BackboneConfig(type=backbone, stem="classic"))
+    model, _ = build_backbone(BackboneConfig(type=backbone, stem="classic"))
     model.set_state_dict({key.removeprefix("backbone."): array for key, array in result.arrays.items()})
     model.eval()
 

@@ -2,8 +2,8 @@ import numpy as np
 import paddle
 import pytest
 
-from psenet.models.batches import normalise, unpack_masks
-from psenet.models.preprocess import resize_for_test, to_input
+from psenet.models.preprocess import normalise, resize_for_test, to_input
+from psenet.models.pse.loss.dense import unpack_masks
 
 
 @pytest.mark.parametrize(

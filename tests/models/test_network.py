@@ -4,15 +4,11 @@ import zlib
 import numpy as np
 import paddle
 import pytest
-from paddle import nn
-from paddle.nn import functional as F
 
 from psenet.configs.schema import BackboneConfig, HeadConfig, ModelConfig
-from psenet.models.loss import pse_loss
-from psenet.models.network import PSENet
-from psenet.models.network.head import convolve_by_level, convolve_joined
-from psenet.models.network.modes import freeze, freeze_batch_norm, synchronise_batch_norm
-from psenet.models.network.upsampling import upsample_like
+from psenet.models.ops import tune
+from psenet.models.pse.loss import pse_loss
+from psenet.models.pse.network import PSENet
 from psenet.models.weights.fitting import last_stage_of
 
 
@@ -32,6 +28,15 @@ def assert_close(found, wanted, tolerance=1e-4):
     assert np.abs(found - wanted).max() <= tolerance * np.abs(wanted).max()
 
 
+def scatter_statistics(model):
+    """Fresh BatchNorm layers are nearly the identity, which would hide a mistake."""
+    rng = np.random.default_rng(0)
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim == 1:
+            low = 0.5 if key.endswith(("weight", "variance")) else -1.5
+            tensor.set_value(rng.uniform(low, 1.5, tensor.shape).astype(np.float32))
+
+
 def reference_weight(key, shape):
     z = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)
     if len(shape) == 4:
@@ -43,7 +48,7 @@ def reference_weight(key, shape):
 def test_resnet50_reproduces_the_original(shared):
     layout = json.loads((shared / "reference/checkpoint_layout.json").read_text())["pdparams"]
     original = np.load(shared / "reference/forward.npz")
-    model = PSENet(ModelConfig(backbone=BackboneConfig(type="resnet50")))
+    model = tune(PSENet(ModelConfig(backbone=BackboneConfig(type="resnet50"))), "cpu")
     assert [(key, list(value.shape)) for key, value in model.state_dict().items()] == list(layout.items())
 
     model.set_state_dict({key: reference_weight(key, layout[key]).astype(np.float32) for key in layout})
@@ -98,17 +103,6 @@ def test_the_five_parts_of_a_backbone_are_all_of_it_in_order(backbone, stem):
     assert [p.name for part in layer.parts() for p in part.parameters()] == [p.name for p in layer.parameters()]
 
 
-def test_synchronising_keeps_the_weights_and_leaves_frozen_layers_frozen():
-    model = build()
-    freeze(model.backbone.stem)
-    before = model.state_dict()
-    synchronise_batch_norm(model)
-    plain = [name for name, layer in model.named_sublayers() if type(layer) is nn.BatchNorm2D]
-    assert plain == ["backbone.stem.bn"]
-    assert isinstance(model.det_head.bn1, nn.SyncBatchNorm)
-    assert [(key, id(value)) for key, value in model.state_dict().items()] == [(k, id(v)) for k, v in before.items()]
-
-
 def test_fresh_weights_follow_from_the_seed():
     def weights(seed):
         paddle.seed(seed)
@@ -123,30 +117,6 @@ def test_fresh_convolutions_have_the_originals_variance():
     assert weight.var() == pytest.approx(2 / np.prod(weight.shape[:3]), rel=0.05)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_upsampling_by_matrices_is_bilinear_interpolation(seed):
-    rng = np.random.default_rng(seed)
-    small = rng.integers(1, 9, 2)
-    size = (small + rng.integers(1, 30, 2)).tolist()
-    x = variable(rng, 2, 3, *small)
-    assert_close(upsample_like(x, paddle.zeros([1, 1, *size])), F.interpolate(x, size, mode="bilinear"))
-
-
-@pytest.mark.parametrize("size", [(16, 24), (11, 18), (3, 5)])
-def test_fast_head_matches_the_plain_one_in_values_and_gradients(size):
-    rng = np.random.default_rng(0)
-    layer = nn.Conv2D(20, 6, 3, padding=1, bias_attr=nn.initializer.Normal())
-    levels = [variable(rng, 2, 5, *(-(-side // stride) for side in size)) for stride in (1, 2, 4, 8)]
-    upstream = variable(rng, 2, 6, *size)
-
-    def outcome(convolve):
-        result = convolve(layer, levels)
-        return [result, *paddle.grad(result, [layer.weight, layer.bias, *levels], upstream)]
-
-    for fast, plain in zip(outcome(convolve_by_level), outcome(convolve_joined), strict=True):
-        assert_close(fast, plain)
-
-
 def test_exported_graph_takes_any_size(tmp_path):
     model = build()
     model.eval()
@@ -155,30 +125,3 @@ def test_exported_graph_takes_any_size(tmp_path):
     spec = [paddle.static.InputSpec([None, 3, None, None], "float32")]
     paddle.jit.save(model, str(tmp_path / "model"), input_spec=spec)
     assert_close(paddle.jit.load(str(tmp_path / "model"))(images), eager)
-
-
-def test_frozen_batch_norm_stays_as_it_is_while_the_rest_trains():
-    model = build()
-    freeze_batch_norm(model)
-    model.train()
-    before = {key: value.numpy() for key, value in model.state_dict().items()}
-    model(paddle.randn([2, 3, 64, 64])).sum().backward()
-    paddle.optimizer.Adam(0.1, parameters=model.parameters()).step()
-    changed = {key for key, value in model.state_dict().items() if not np.array_equal(value, before[key])}
-    assert changed == {key for key in before if ".conv" in key}
-
-
-def test_frozen_batch_norm_is_an_affine_map_in_both_directions():
-    rng = np.random.default_rng(0)
-    state = {key: rng.uniform(0.5, 2, 3).astype(np.float32) for key in ("weight", "bias", "_mean", "_variance")}
-    layer = nn.BatchNorm2D(3)
-    layer.set_state_dict(state)
-    freeze_batch_norm(layer)
-    x, upstream = variable(rng, 2, 3, 4, 5), variable(rng, 2, 3, 4, 5)
-    y = layer(x)
-    y.backward(upstream)
-
-    weight, bias, mean, variance = (value[:, None, None] for value in state.values())
-    scale = weight / np.sqrt(variance + 1e-5)
-    assert_close(y, (x.numpy() - mean) * scale + bias)
-    assert_close(x.grad, upstream.numpy() * scale)

@@ -4,7 +4,7 @@ import pytest
 import shapely
 
 from psenet.configs.schema import TestConfig
-from psenet.models.postprocess import decode
+from psenet.models.pse.decoding import decode
 
 SIZE = (128, 192)
 SHAPES = pytest.mark.parametrize("bbox_type", ["rect", "poly"])

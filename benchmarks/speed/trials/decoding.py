@@ -10,7 +10,7 @@ from benchmarks.baseline import decoding as plain
 from benchmarks.speed.inputs import scenes
 from benchmarks.speed.settings import Measures, Settings
 from psenet.configs.schema import TestConfig
-from psenet.models.postprocess import decode
+from psenet.models.pse.decoding import decode
 
 T = TypeVar("T")
 

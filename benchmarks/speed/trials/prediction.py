@@ -18,11 +18,13 @@ from benchmarks.speed.trials.decoding import rounds_of
 from psenet.datasets.images import read_image
 from psenet.launcher.inference.network import EagerNetwork
 from psenet.launcher.inference.predictor import Predictor
+from psenet.models.pse.network import PSENet
 
 
 def ours(settings: Settings) -> Iterator[Measures]:
     config = settings.config()
-    paths, model = _as_if_trained(settings, EagerNetwork(config.model), np.asarray)
+    eager = EagerNetwork(PSENet(config.model), settings.device)
+    paths, model = _as_if_trained(settings, eager, np.asarray)
     predictor = Predictor(model, samples.SIZE, config.test_cfg)
     while True:
         counts: list[int] = []

@@ -26,7 +26,7 @@ from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runtime.group import Group
 from psenet.launcher.runtime.link import Link
 from psenet.launcher.runtime.placement import Placement
-from psenet.models.loss import pse_loss
+from psenet.models.pse.loss import pse_loss
 
 _UNWATCHED = Link(0, lambda message: None)
 _STEPS_PER_EPOCH = 500

@@ -4,10 +4,10 @@ import numpy as np
 import paddle
 import pytest
 
-from psenet.configs.schema import BackboneConfig, HeadConfig, ModelConfig, TestConfig
+from psenet.configs.schema import TestConfig
 from psenet.launcher.inference.network import EagerNetwork
 from psenet.launcher.inference.predictor import Predictor
-from psenet.models.network import PSENet
+from tests.models.test_network import assert_close, build, scatter_statistics
 
 
 def bright_is_text(inputs):
@@ -53,25 +53,14 @@ def test_many_raises_an_error_in_its_images_turn():
 
 
 @pytest.mark.parametrize("backbone", ["tiny", "resnet18"])
-def test_folded_network_follows_its_weights_however_they_are_written(backbone):
-    rng = np.random.default_rng(0)
-    config = ModelConfig(
-        backbone=BackboneConfig(type=backbone), detection_head=HeadConfig(in_channels=32, hidden_dim=8)
-    )
-    plain, network = PSENet(config), EagerNetwork(config)
-    plain.eval()
-    inputs = rng.standard_normal((1, 3, 64, 96), dtype=np.float32)
-
-    def write_in_place(weights):
-        for key, tensor in network.tensors().items():
-            tensor.set_value(weights[key])
-
-    for write in (network.load, write_in_place, network.load):
-        for key, tensor in plain.state_dict().items():
-            if tensor.ndim == 1:
-                low = 0.5 if key.endswith(("weight", "variance")) else -1.5
-                tensor.set_value(rng.uniform(low, 1.5, tensor.shape).astype(np.float32))
-        write({key: tensor.numpy() for key, tensor in plain.state_dict().items()})
-        wanted = plain(paddle.to_tensor(inputs)).numpy()
-        np.testing.assert_allclose(network(inputs), wanted, atol=1e-4 * np.abs(wanted).max())
-    assert not any(isinstance(layer, paddle.nn.BatchNorm2D) for layer in network._folded.sublayers())
+def test_an_eager_network_gives_the_models_logits_and_leaves_it_as_it_was(backbone):
+    model = build(backbone)
+    scatter_statistics(model)
+    before = {key: tensor.numpy() for key, tensor in model.state_dict().items()}
+    network = EagerNetwork(model, "cpu")
+    assert model.training
+    assert all(np.array_equal(tensor, before[key]) for key, tensor in model.state_dict().items())
+    assert not any(isinstance(layer, paddle.nn.BatchNorm2D) for layer in network._model.sublayers())
+    model.eval()
+    inputs = paddle.randn([1, 3, 64, 96])
+    assert_close(network(inputs.numpy()), model(inputs))

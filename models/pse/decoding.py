@@ -6,25 +6,20 @@ kernels in between, and only at their own pixels. All such pieces then grow toge
 a time, so the cost follows the area of the text and not the number of words.
 """
 
-from typing import NamedTuple
-
 import cv2
 import numpy as np
 
+from psenet.configs.schema import TestConfig
 from psenet.models import bilinear
+from psenet.models.postprocess import Detection, Instances, Size, trace
 
 
-class Instances(NamedTuple):
-    """The pixels that belong to an instance, in raster order. Each field is (n,)."""
-
-    ys: np.ndarray
-    xs: np.ndarray
-    #: From 1 up, with gaps where a seed was too small.
-    labels: np.ndarray
-    text_logits: np.ndarray
+def decode(logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
+    instances = expand(np.asarray(logits[: config.kernel_num], np.float32), input_size, config.min_area)
+    return trace(instances, input_size, image_size, config)
 
 
-def expand(logits: np.ndarray, size: tuple[int, int], min_area: float) -> Instances:
+def expand(logits: np.ndarray, size: Size, min_area: float) -> Instances:
     """Find the instances in float32 `logits` (maps, h, w), as they are when upsampled to `size` (H, W).
 
     Map 0 is the text and the last map the smallest kernel, whose 4-connected components are the seeds if

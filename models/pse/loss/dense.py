@@ -1,10 +1,10 @@
 """The loss as expressions over all pixels, maps and samples. No value is read back from the device."""
 
+import numpy as np
 import paddle
 from paddle.nn import functional as F
 
-from psenet.models.batches import unpack_masks
-from psenet.models.network.upsampling import upsample_like
+from psenet.models.ops.layers import upsample_like
 
 NEGATIVES_PER_POSITIVE = 3
 DICE_SMOOTHING = 0.002
@@ -39,6 +39,19 @@ def gap_loss(logits: paddle.Tensor, masks: paddle.Tensor) -> paddle.Tensor:
     gaps = closed * (1 - kernel) * training
     area = (text * training + gaps).sum([1, 2, 3]).clip(min=1)
     return (F.softplus(upsample_like(logits[:, -1:], masks)) * gaps).sum([1, 2, 3]) / area
+
+
+def unpack_masks(masks: paddle.Tensor, maps: int) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Unpack uint8 (N, ceil((maps + 1) / 8), H, W), in which bit b is `1 << b % 8` of plane `b // 8`.
+
+    Returns zeros and ones as float32: the training mask (N, 1, H, W) from bit 0, and from the other bits
+    the targets (N, maps, H, W), which are the text and then the kernels from largest to smallest.
+    """
+    batch, _, height, width = masks.shape
+    bits = paddle.to_tensor(1 << np.arange(8, dtype=np.uint8)).reshape([8, 1, 1])
+    planes = paddle.bitwise_and(masks.unsqueeze(2), bits).reshape([batch, -1, height, width])
+    planes = planes[:, : maps + 1].astype("bool").astype("float32")
+    return planes[:, :1], planes[:, 1:]
 
 
 def _dilate(mask: paddle.Tensor, outside: float) -> paddle.Tensor:

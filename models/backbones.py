@@ -10,40 +10,43 @@ from paddle import nn
 from paddle.nn import functional as F
 
 from psenet.configs.schema import STAGE_CHANNELS, BackboneConfig
-from psenet.models.network.layers import Conv, ConvBlock, ResNetConv, relu
+from psenet.models.ops.batch_norm import freeze
+from psenet.models.ops.layers import Conv, ConvBlock, FoldableNorm, ReLU, ResNetConv
 
 
 def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
     if inputs == outputs and stride == 1:
         return nn.Identity()
-    return nn.Sequential(ResNetConv(inputs, outputs, 1, stride), nn.BatchNorm2D(outputs))
+    return nn.Sequential(ResNetConv(inputs, outputs, 1, stride), FoldableNorm(outputs))
 
 
 class BasicBlock(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride), nn.BatchNorm2D(outputs)
-        self.conv2, self.bn2 = Conv(outputs, outputs, 3), nn.BatchNorm2D(outputs)
+        self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride), FoldableNorm(outputs)
+        self.conv2, self.bn2 = Conv(outputs, outputs, 3), FoldableNorm(outputs)
         self.downsample = _shortcut(inputs, outputs, stride)
+        self.relu = ReLU()
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        y = relu(self.bn1(self.conv1(x)))
-        return relu(self.bn2(self.conv2(y)), plus=self.downsample(x))
+        y = self.relu(self.bn1(self.conv1(x)))
+        return self.relu(self.bn2(self.conv2(y)), plus=self.downsample(x))
 
 
 class Bottleneck(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         width = outputs // 4
-        self.conv1, self.bn1 = ResNetConv(inputs, width, 1), nn.BatchNorm2D(width)
-        self.conv2, self.bn2 = ResNetConv(width, width, 3, stride), nn.BatchNorm2D(width)
-        self.conv3, self.bn3 = ResNetConv(width, outputs, 1), nn.BatchNorm2D(outputs)
+        self.conv1, self.bn1 = ResNetConv(inputs, width, 1), FoldableNorm(width)
+        self.conv2, self.bn2 = ResNetConv(width, width, 3, stride), FoldableNorm(width)
+        self.conv3, self.bn3 = ResNetConv(width, outputs, 1), FoldableNorm(outputs)
         self.downsample = _shortcut(inputs, outputs, stride)
+        self.relu = ReLU()
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        y = relu(self.bn1(self.conv1(x)))
-        y = relu(self.bn2(self.conv2(y)))
-        return relu(self.bn3(self.conv3(y)), plus=self.downsample(x))
+        y = self.relu(self.bn1(self.conv1(x)))
+        y = self.relu(self.bn2(self.conv2(y)))
+        return self.relu(self.bn3(self.conv3(y)), plus=self.downsample(x))
 
 
 def _stage(block: type[nn.Layer], depth: int, inputs: int, outputs: int, stride: int = 2) -> nn.Layer:
@@ -63,11 +66,12 @@ class ResNet(nn.Layer):
 
     def __init__(self, config: BackboneConfig) -> None:
         super().__init__()
+        self.relu = ReLU()
         self.deep_stem = config.stem == "deep"
-        self.conv1, self.bn1 = ResNetConv(3, 64, 3 if self.deep_stem else 7, stride=2), nn.BatchNorm2D(64)
+        self.conv1, self.bn1 = ResNetConv(3, 64, 3 if self.deep_stem else 7, stride=2), FoldableNorm(64)
         if self.deep_stem:
-            self.conv2, self.bn2 = ResNetConv(64, 64, 3), nn.BatchNorm2D(64)
-            self.conv3, self.bn3 = ResNetConv(64, 128, 3), nn.BatchNorm2D(128)
+            self.conv2, self.bn2 = ResNetConv(64, 64, 3), FoldableNorm(64)
+            self.conv3, self.bn3 = ResNetConv(64, 128, 3), FoldableNorm(128)
 
         (block, depths), channels = _RESNETS[config.type], config.channels
         self.layer1 = _stage(block, depths[0], 128 if self.deep_stem else 64, channels[0], stride=1)
@@ -81,10 +85,10 @@ class ResNet(nn.Layer):
         return [nn.LayerList(stem), first, second, third, fourth]
 
     def forward(self, images: paddle.Tensor) -> list[paddle.Tensor]:
-        x = relu(self.bn1(self.conv1(images)))
+        x = self.relu(self.bn1(self.conv1(images)))
         if self.deep_stem:
-            x = relu(self.bn2(self.conv2(x)))
-            x = relu(self.bn3(self.conv3(x)))
+            x = self.relu(self.bn2(self.conv2(x)))
+            x = self.relu(self.bn3(self.conv3(x)))
         c2 = self.layer1(F.max_pool2d(x, kernel_size=3, stride=2, padding=1))
         c3 = self.layer2(c2)
         c4 = self.layer3(c3)
@@ -116,5 +120,12 @@ class Tiny(nn.Layer):
         return features
 
 
-def build_backbone(config: BackboneConfig) -> nn.Layer:
-    return Tiny() if config.type == "tiny" else ResNet(config)
+def build_backbone(config: BackboneConfig) -> tuple[nn.Layer, tuple[int, ...]]:
+    """The backbone, and the channels of its four maps."""
+    return Tiny() if config.type == "tiny" else ResNet(config), config.channels
+
+
+def freeze_stages(model: nn.Layer, count: int) -> None:
+    """Freeze the first `count` parts of a detector's backbone."""
+    for part in model.backbone.parts()[:count]:
+        freeze(part)

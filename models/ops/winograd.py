@@ -9,6 +9,7 @@ In that order a patch is a strided view, which NumPy hands to BLAS as it lies, i
 NumPy's threads to wake and compete with Paddle's. The large products, over the channels, go to Paddle.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,8 @@ _POINTS = (0, 1, -1, 0.5, -2)
 _MIN_CHANNELS, _MIN_TILES = 32, 32
 #: How many tiles go through at once, which bounds the temporaries.
 _BAND_TILES = 256
+#: In bytes. Paddle's sums round by the address of their data, so a chance address would give a chance result.
+_ALIGNMENT = 64
 
 
 def _powers(count: int) -> np.ndarray:
@@ -66,21 +69,21 @@ class _Convolution(paddle.autograd.PyLayer):
 
 def _convolve(x: np.ndarray, weight: paddle.Tensor, *, backwards: bool = False) -> paddle.Tensor:
     """`backwards` turns the weight by 180 degrees, and swaps its inputs and outputs."""
-    of_weight = _tensor(_OF_WEIGHT[:, ::-1] if backwards else _OF_WEIGHT)
+    of_weight = paddle.to_tensor(_OF_WEIGHT[:, ::-1] if backwards else _OF_WEIGHT, place=weight.place)
     points = paddle.matmul(of_weight, weight.reshape([-1, 9]), transpose_y=True).reshape([-1, *weight.shape[:2]])
-    result = np.empty((len(x), weight.shape[1 if backwards else 0], *x.shape[2:]), x.dtype)
+    result = _empty((len(x), weight.shape[1 if backwards else 0], *x.shape[2:]))
     for band in _bands(x):
         products = paddle.matmul(_evaluate(x, band, _OF_PATCH), points, transpose_y=not backwards)
         _interpolate(products.numpy(), band, into=result)
-    return _tensor(result)
+    return _share(result)
 
 
 def _weight_gradient(x: np.ndarray, slopes: np.ndarray) -> paddle.Tensor:
     outputs, inputs = slopes.shape[1], x.shape[1]
-    total = paddle.zeros([outputs * inputs, 9])
+    total, of_weight = paddle.zeros([outputs * inputs, 9]), paddle.to_tensor(_OF_WEIGHT, place=paddle.CPUPlace())
     for band in _bands(x):
         products = paddle.matmul(_evaluate(slopes, band, _OF_TILE), _evaluate(x, band, _OF_PATCH), transpose_x=True)
-        total.add_(paddle.matmul(products.reshape([_PATCH**2, -1]), _tensor(_OF_WEIGHT), transpose_x=True))
+        total.add_(paddle.matmul(products.reshape([_PATCH**2, -1]), of_weight, transpose_x=True))
     return total.reshape([outputs, inputs, 3, 3])
 
 
@@ -112,9 +115,9 @@ def _evaluate(x: np.ndarray, band: range, transform: np.ndarray) -> paddle.Tenso
     inside = down[:, :, margin : margin + width]
     np.matmul(transform, _windows(pixels.swapaxes(0, 1), side).swapaxes(0, 1), out=inside.swapaxes(1, 2))
 
-    values = np.empty((_PATCH, _PATCH, rows, columns, planes), x.dtype)
+    values = _empty((_PATCH, _PATCH, rows, columns, planes))
     np.matmul(transform, _windows(down, side), out=values.transpose(2, 0, 3, 1, 4))
-    return _tensor(values.reshape(_PATCH**2, -1, channels))
+    return _share(values.reshape(_PATCH**2, -1, channels))
 
 
 def _windows(lines: np.ndarray, side: int) -> np.ndarray:
@@ -135,6 +138,14 @@ def _interpolate(values: np.ndarray, band: range, into: np.ndarray) -> None:
     cv2.transpose(pixels.reshape(-1, planes)[: target.shape[1]], target)
 
 
-def _tensor(array: np.ndarray) -> paddle.Tensor:
-    """Unlike `paddle.to_tensor`, this shares a contiguous array's memory."""
-    return paddle.Tensor(np.ascontiguousarray(array), place=paddle.CPUPlace(), zero_copy=True)
+def _empty(shape: tuple[int, ...]) -> np.ndarray:
+    """Float32 memory that is aligned as Paddle's own is."""
+    size = math.prod(shape) * np.float32().itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(np.float32).reshape(shape)
+
+
+def _share(array: np.ndarray) -> paddle.Tensor:
+    """Unlike `paddle.to_tensor`, this makes no copy. The memory must come from `_empty`."""
+    return paddle.Tensor(array, place=paddle.CPUPlace(), zero_copy=True)

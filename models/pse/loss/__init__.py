@@ -12,7 +12,7 @@ from typing import NamedTuple
 import paddle
 
 from psenet.configs.schema import HeadConfig
-from psenet.models.loss import dense, sparse
+from psenet.models.pse.loss import dense, sparse
 
 
 class Losses(NamedTuple):

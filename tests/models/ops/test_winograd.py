@@ -3,9 +3,7 @@ import paddle
 import pytest
 from paddle.nn import functional as F
 
-from psenet.models.network import winograd
-from psenet.models.network.layers import Conv, ResNetConv
-from psenet.models.network.upsampling import upsample_like
+from psenet.models.ops import winograd
 from tests.models.test_network import assert_close, variable
 
 
@@ -29,21 +27,17 @@ def test_either_argument_may_be_frozen(frozen):
     assert [one.grad is None for one in arguments] == [frozen == 0, frozen == 1]
 
 
-@pytest.mark.parametrize(
-    ("kind", "training", "fast"), [(Conv, True, True), (ResNetConv, False, True), (ResNetConv, True, False)]
-)
-def test_layers_take_the_fast_form_except_in_a_resnet_that_trains(kind, training, fast):
+def test_paddle_gets_only_aligned_memory_whatever_lies_on_the_heap():
+    """BatchNorm's sums show it: they round by the address of their input."""
     rng = np.random.default_rng(0)
-    layer, x = kind(64, 64, 3, bias=True), variable(rng, 1, 64, 32, 32)
-    layer.bias.set_value(variable(rng, 64))
-    layer.training = training
-    plain = F.conv2d(x, layer.weight, layer.bias, padding=1)
-    assert_close(layer(x), plain)
-    assert np.array_equal(layer(x).numpy(), plain.numpy()) != fast
-
-
-def test_upsampling_by_matrices_has_the_gradient_of_interpolation():
-    rng = np.random.default_rng(0)
-    x, upstream = variable(rng, 2, 3, 4, 7), variable(rng, 2, 3, 9, 13)
-    fast, plain = upsample_like(x, upstream), F.interpolate(x, [9, 13], mode="bilinear")
-    assert_close(*(paddle.grad(y, x, upstream)[0] for y in (fast, plain)))
+    x, weight = variable(rng, 2, 32, 18, 22), variable(rng, 32, 32, 3, 3)
+    assert winograd.pays(x, weight)
+    kept, results = [], set()
+    for size in range(1, 25):
+        y = winograd.convolve(x, weight)
+        normalised = paddle.nn.BatchNorm2D(32)(y)
+        gradients = paddle.grad((normalised**3).sum(), [x, weight])
+        assert y.data_ptr() % 64 == 0
+        results.add(b"".join(tensor.numpy().tobytes() for tensor in (normalised, *gradients)))
+        kept += [y, np.empty(2048 + 16 * size, np.uint8)]
+    assert len(results) == 1

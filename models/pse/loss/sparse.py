@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import paddle
 
-from psenet.models.loss.dense import DICE_SMOOTHING, GAP_PIXELS, NEGATIVES_PER_POSITIVE
+from psenet.models.pse.loss.dense import DICE_SMOOTHING, GAP_PIXELS, NEGATIVES_PER_POSITIVE
 
 _STRIDE = 4
 #: What one logit contributes, along an axis, to the eight upsampled pixels around it.

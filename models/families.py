@@ -1,0 +1,56 @@
+"""What differs between kinds of detector. Only `build` and `loss` import Paddle."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from psenet.configs.schema import ModelConfig, TestConfig, TrainData
+from psenet.models.postprocess import Detection, Size
+from psenet.models.pse import PSE
+
+if TYPE_CHECKING:
+    import paddle
+
+
+class Family(Protocol):
+    """A head with its targets, loss and decoding. It holds no state, and can be pickled."""
+
+    #: The side of a logit in the input's pixels: 1, 2 or 4.
+    stride: int
+    #: The end of a log line, as a `str.format` template over the keys of `loss`.
+    log_format: str
+
+    def build(self, config: ModelConfig) -> "paddle.nn.Layer":
+        """Plain layers, with fresh weights that follow from `paddle.seed`. The backbone is their `backbone`.
+
+        They map normalised float32 (N, 3, H, W) to logits (N, maps, ceil(H / stride), ceil(W / stride)).
+        """
+
+    def targets(
+        self,
+        polygons: Sequence[np.ndarray],
+        ignore: Sequence[bool],
+        footprint: np.ndarray,
+        shape: Size,
+        train: TrainData,
+    ) -> np.ndarray:
+        """One sample's targets (planes, *shape). Polygons and the image's `footprint` are (points, 2) as x, y."""
+
+    def target_bytes(self, train: TrainData) -> int:
+        """What `targets` takes for each pixel."""
+
+    def loss(
+        self, logits: "paddle.Tensor", targets: "paddle.Tensor", config: ModelConfig
+    ) -> dict[str, "paddle.Tensor"]:
+        """Means over the batch. The first, `loss`, is the one to minimise."""
+
+    def decode(self, logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
+        """The words in one image's logits (maps, h, w). The network saw the image resized to `input_size`."""
+
+
+_FAMILIES: dict[str, Family] = {"PSENet": PSE()}
+
+
+def family_of(config: ModelConfig) -> Family:
+    return _FAMILIES[config.type]

@@ -1,0 +1,69 @@
+"""The building blocks that backbones, necks and heads share. `tune` and `fold_batch_norm` know these classes."""
+
+import math
+from collections.abc import Sequence
+
+import paddle
+from paddle import nn
+from paddle.nn import functional as F
+
+
+class Conv(nn.Conv2D):
+    """A padded convolution, initialised as in the original (which is not He's formula)."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, *, bias: bool = False) -> None:
+        normal = nn.initializer.Normal(std=math.sqrt(2 / (outputs * inputs * kernel)))
+        super().__init__(
+            inputs, outputs, kernel, stride, kernel // 2, weight_attr=normal, bias_attr=None if bias else False
+        )
+        self.is_dense_3x3 = (kernel, stride) == (3, 1)
+
+
+class ResNetConv(Conv):
+    """Always trains in Paddle's own form: a ResNet-50's dozens of batch statistics would magnify other rounding."""
+
+
+class PyramidConv(Conv):
+    """A 3x3 convolution of a pyramid's levels, finest first, upsampled to the finest one's size and joined."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, bias=True)
+
+    def forward(self, levels: Sequence[paddle.Tensor]) -> paddle.Tensor:
+        finest, *coarser = levels
+        joined = paddle.concat([finest, *(upsample_like(level, finest) for level in coarser)], axis=1)
+        return F.conv2d(joined, self.weight, self.bias, padding=1)
+
+
+class FoldableNorm(nn.BatchNorm2D):
+    """A BatchNorm that is declared right after its convolution, and is the only reader of that one's output."""
+
+
+class ReLU(nn.Layer):
+    """ReLU of `x`, or of a sum. A fast form may overwrite `x`, so nothing else may read it."""
+
+    def forward(self, x: paddle.Tensor, plus: paddle.Tensor | None = None) -> paddle.Tensor:
+        return F.relu(x if plus is None else x + plus)
+
+
+class Upsample(nn.Layer):
+    def forward(self, x: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
+        return upsample_like(x, like)
+
+
+class ConvBlock(nn.Layer):
+    """Convolution, BatchNorm, ReLU."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv, self.bn, self.relu = Conv(inputs, outputs, kernel, stride), FoldableNorm(outputs), ReLU()
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return self.relu(self.bn(self.conv(x)))
+
+
+def upsample_like(x: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
+    """Resize `x` (N, C, h, w) bilinearly to the height and width of `like` (N, any, H, W)."""
+    # A shape held in a tensor would be read back from a GPU, so only a graph gets one.
+    size = like.shape[2:] if paddle.in_dynamic_mode() else paddle.shape(like)[2:]
+    return F.interpolate(x, size=size, mode="bilinear", align_corners=False)
