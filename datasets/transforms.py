@@ -1,28 +1,31 @@
-"""The original's augmentation, with scale, flip, rotation and crop composed into one affine map.
+"""Augmentation: the user's transforms, and then the original's scale, flip, rotation and crop as one affine map.
 
 A map is a (2, 3) matrix from the image's x, y to the crop's, with pixel centres at whole numbers. Warping
 once touches only the crop's pixels, and polygons go through the same matrix instead of being resampled.
 """
 
+import inspect
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.configs.schema.data import TrainData
+from psenet.configs.loader.draft import Draft
+from psenet.configs.loader.typed import build_section
+from psenet.configs.schema.data import Augmentation, TrainData
+from psenet.datasets.limits import MAX_COORDINATE
 from psenet.datasets.records import Instance, Record
+from psenet.datasets.sources.custom import import_class
+from psenet.errors import ConfigError
+from psenet.system.user_code import import_function
 
 Affine = NDArray[np.float64]
 
-SCALES = (0.7, 1.3)
-ASPECTS = (0.9, 1.1)
-MAX_DEGREES = 10.0
 AIMED_CROPS = 5 / 8
-MAX_BRIGHTNESS_CHANGE = 32 / 255
-MAX_SATURATION_CHANGE = 0.5
-
+_KEY = "data.train.transforms"
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -46,21 +49,35 @@ class Crop(NamedTuple):
     footprint: NDArray[np.float64]
 
 
+def prepare(train: TrainData) -> TrainData:
+    """The section as `augment` needs it, with the user's transforms checked. Calling it twice changes nothing.
+
+    A `module:Class` section is loaded with its augmentation keys among the class's arguments. This takes back
+    those that the constructor has no use for.
+    """
+    if ":" in train.type:
+        _, theirs = import_class(train, "data.train")
+        ours = {name: value for name, value in train.arguments if name not in theirs}
+        checked = build_section(Augmentation, ours, "data.train.", Draft({}, "config"))
+        train = replace(train, arguments=tuple(theirs.items()), **{name: getattr(checked, name) for name in ours})
+    for name in train.transforms:
+        signature = inspect.signature(import_function(name, _KEY))
+        try:
+            signature.bind("image", "polygons", "rng")
+        except TypeError:
+            raise ConfigError(f"{_KEY}: {name} takes {signature}. Have it take (image, polygons, rng).") from None
+    return train
+
+
 def augment(record: Record, config: TrainData, rng: np.random.Generator) -> Crop:
     """Crops and augments a record, with no randomness but `rng`'s."""
+    for name in config.transforms:
+        record = _apply_transform(name, record, rng)
     height, width = record.image.shape[:2]
     crop = config.img_size
     if config.is_transform:
-        affine = random_view(
-            (width, height),
-            record.instances,
-            rng,
-            short_size=config.short_size,
-            crop=crop,
-            flip=config.flip,
-            word_crops=config.word_crops,
-        )
-        image = jitter_colours(warp(record.image, affine, crop), rng)
+        affine = random_view((width, height), record.instances, config, rng)
+        image = jitter_colours(warp(record.image, affine, crop), config, rng)
     else:
         affine = central_view((width, height), config.short_size, crop)
         image = warp(record.image, affine, crop)
@@ -68,6 +85,53 @@ def augment(record: Record, config: TrainData, rng: np.random.Generator) -> Crop
     corners = np.array([(0, 0), (width - 1, 0), (width - 1, height - 1), (0, height - 1)])
     polygons = [transform(word.polygon, affine).astype(np.float32) for word in record.instances]
     return Crop(image, polygons, [word.ignore for word in record.instances], transform(corners, affine))
+
+
+def _apply_transform(name: str, record: Record, rng: np.random.Generator) -> Record:
+    # Copies, since a source may keep its arrays and a transform may work in place.
+    given = [np.array(word.polygon, np.float32) for word in record.instances]
+    result = import_function(name, _KEY)(record.image.copy(), list(given), rng)
+    place = f"{_KEY}: for {record.name}, {name} returned"
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ConfigError(f"{place} a {type(result).__name__}. Return the pair (image, polygons).")
+    image, polygons = result
+    if not (isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,) and image.size):
+        found = f"{image.dtype} of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
+        raise ConfigError(f"{place} an image that is {found}. Return a uint8 array of shape (height, width, 3).")
+    try:
+        polygons = list(polygons)
+        shapes = [None if polygon is None else _points(polygon) for polygon in polygons]
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"{place} the polygons {polygons!r:.200}. "
+            f"Return a list of arrays of shape (points, 2), with coordinates within {MAX_COORDINATE:,} pixels."
+        ) from None
+    flags = _ignore_flags(given, [word.ignore for word in record.instances], polygons)
+    if flags is None:
+        raise ConfigError(
+            f"{place} {len(polygons)} polygons for {len(given)}, and there is no telling which of them are ignored "
+            "words. Return one for each that it is given, in the same order, with None for one to drop."
+        )
+    words = tuple(Instance(shape, flag) for shape, flag in zip(shapes, flags, strict=True) if shape is not None)
+    return Record(record.name, np.ascontiguousarray(image), words)
+
+
+def _points(polygon: Any) -> NDArray[np.float32]:
+    points = np.array(polygon, np.float32)
+    if points.shape[1:] != (2,) or not np.abs(points).max() <= MAX_COORDINATE:
+        raise ValueError
+    return points
+
+
+def _ignore_flags(given: list[NDArray], flags: list[bool], returned: list[Any]) -> list[bool] | None:
+    """The flags of the polygons that a transform returned, or None where they would be a guess."""
+    if not any(flags):
+        return [False] * len(returned)
+    positions = {id(polygon): position for position, polygon in enumerate(given)}
+    if all(id(polygon) in positions for polygon in returned):
+        return [flags[positions[id(polygon)]] for polygon in returned]
+    in_order = all(positions.get(id(polygon), position) == position for position, polygon in enumerate(returned))
+    return flags if in_order and len(returned) == len(given) else None
 
 
 def transform(points: NDArray, affine: Affine) -> NDArray[np.float64]:
@@ -82,30 +146,24 @@ def central_view(size: tuple[int, int], short_size: int, crop: int) -> Affine:
 
 
 def random_view(
-    size: tuple[int, int],
-    instances: Sequence[Instance],
-    rng: np.random.Generator,
-    *,
-    short_size: int,
-    crop: int,
-    flip: bool,
-    word_crops: float,
+    size: tuple[int, int], instances: Sequence[Instance], config: TrainData, rng: np.random.Generator
 ) -> Affine:
     """Scales, flips and rotates an image of `size` (width, height) onto a canvas, and crops a square."""
-    scale = rng.uniform(*SCALES) * short_size / min(size)
-    stretch = np.sqrt(rng.uniform(*ASPECTS))
-    canvas = np.round(np.multiply(size, (scale / stretch, scale * stretch)))
+    crop = config.img_size
+    scale = _draw(config.scale, rng, around=1) * config.short_size / min(size)
+    stretch = np.sqrt(_draw(config.aspect, rng, around=1))
+    canvas = np.round(np.multiply(size, (scale / stretch, scale * stretch))).clip(min=1)
     affine = _resized(size, canvas)
-    if flip and rng.random() < 0.5:
+    if config.flip and rng.random() < 0.5:
         affine = _then(affine, np.array([[-1, 0, canvas[0] - 1], [0, 1, 0]]))
-    degrees = rng.uniform(-MAX_DEGREES, MAX_DEGREES)
+    degrees = _draw(config.rotate, rng, around=0)
     affine = _then(affine, cv2.getRotationMatrix2D(((canvas - 1) / 2).tolist(), degrees, 1))
 
     slack = np.maximum(canvas - crop, 0)
     # Only what lies in the image can be aimed at.
     visible = [word for word in instances if _touches(word.polygon, size)]
     legible = [word for word in visible if not word.ignore]
-    if legible and rng.random() < word_crops:
+    if legible and rng.random() < config.word_crops:
         points = legible[rng.integers(len(legible))].polygon
         low, high = _corners_around(transform(points.clip(0, size), affine), crop, slack)
     elif visible and rng.random() < AIMED_CROPS:
@@ -121,11 +179,16 @@ def warp(image: NDArray[np.uint8], affine: Affine, crop: int) -> NDArray[np.uint
     return cv2.warpAffine(image, affine, (crop, crop), flags=cv2.INTER_LINEAR)
 
 
-def jitter_colours(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
+def jitter_colours(image: NDArray[np.uint8], config: Augmentation, rng: np.random.Generator) -> NDArray[np.uint8]:
     """Changes the brightness and saturation of an RGB image. Both are linear, so one matrix does it."""
-    brightness = 1 + rng.uniform(-MAX_BRIGHTNESS_CHANGE, MAX_BRIGHTNESS_CHANGE)
-    saturation = 1 + rng.uniform(-MAX_SATURATION_CHANGE, MAX_SATURATION_CHANGE)
+    brightness = _draw(config.brightness, rng, around=1)
+    saturation = _draw(config.saturation, rng, around=1)
     return cv2.transform(image, brightness * (saturation * np.eye(3) + (1 - saturation) * _LUMA))
+
+
+def _draw(spread: float | tuple[float, ...], rng: np.random.Generator, around: float) -> float:
+    """It draws even from an empty range, so that turning one step off leaves the others as they were."""
+    return rng.uniform(spread[0], spread[1]) if isinstance(spread, tuple) else around + rng.uniform(-spread, spread)
 
 
 def _corners_towards(text: NDArray, crop: int, slack: NDArray) -> tuple[NDArray, NDArray]:

@@ -11,7 +11,7 @@ import yaml
 from psenet.configs.loader.draft import Draft, plain_copy
 from psenet.configs.loader.files import parse_yaml
 from psenet.configs.schema import Source, TrainData
-from psenet.configs.schema.data import HOLDOUT
+from psenet.configs.schema.data import AUGMENTATION_KEYS, HOLDOUT
 from psenet.errors import ConfigError
 
 #: The keys of a data section that stay when its source is replaced.
@@ -63,8 +63,10 @@ def replace_sources(draft: Draft, options: DataOptions) -> None:
                 data[split] = None
     for split, path in given.items():
         old = data[split] if isinstance(data.get(split), dict) else {}
+        builtin = isinstance(old.get("type"), str | None) and ":" not in str(old.get("type"))
+        staying = _STAYING if builtin else _STAYING - set(AUGMENTATION_KEYS)  # they may be the class's own
         data[split] = {
-            name: value for name, value in old.items() if name in _STAYING or f"data.{split}.{name}" in draft.overridden
+            name: value for name, value in old.items() if name in staying or f"data.{split}.{name}" in draft.overridden
         } | {"type": "TextDataset", "path": path}
     for split in given or ["train"]:
         for name in ("format", "images"):

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from psenet.configs.loader.auto import AUTO, STAND_INS
 from psenet.configs.loader.draft import Draft
 from psenet.configs.schema import Config, Source, TaskConfig
-from psenet.configs.schema.data import LOCATING_KEYS
+from psenet.configs.schema.data import AUGMENTATION_KEYS, LOCATING_KEYS, Augmentation
 from psenet.configs.schema.training import ImportName, TaskSection
 
 _WORDING = {int: "a whole number", float: "a number", bool: "True or False", str: "text", type(None): "None"}
@@ -37,6 +37,10 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         names = _keys(type(value), getattr(value, "type", None))
         plain = {name: _plain(getattr(value, name)) for name in names}
+        for name in AUGMENTATION_KEYS if isinstance(value, Augmentation) else ():
+            plain[name] = _plain(getattr(value, name))
+            if getattr(value, name) == getattr(Augmentation, name):
+                del plain[name]  # else a later change of `type` would hand our default to a class that takes the key
         return plain | dict(getattr(value, "arguments", ()))
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
@@ -52,12 +56,15 @@ def all_keys(section: type = Config, prefix: str = "") -> Iterator[str]:
 
 
 def _keys(section: type, source_type: Any = None) -> dict[str, dataclasses.Field[Any]]:
-    hidden = ("arguments", "auto", *(LOCATING_KEYS if issubclass(section, Source) and _is_custom(source_type) else ()))
+    hidden = ["arguments", "auto"]
+    if issubclass(section, Source) and _is_custom(source_type):
+        # Only the class can tell whose an augmentation key is, and loading a config imports nothing.
+        hidden += [*LOCATING_KEYS, *AUGMENTATION_KEYS]
     return {field.name: field for field in dataclasses.fields(section) if field.name not in hidden}
 
 
 def _is_custom(source_type: Any) -> bool:
-    return isinstance(source_type, type) or (isinstance(source_type, str) and ":" in source_type)
+    return callable(source_type) or (isinstance(source_type, str) and ":" in source_type)
 
 
 def build_section(section: type, values: dict[Any, Any], prefix: str, draft: Draft) -> Any:

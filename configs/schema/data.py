@@ -1,13 +1,27 @@
 """The `data` section."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Literal
 
 from psenet.configs.schema.model import MapCount
-from psenet.configs.schema.training import Arguments, BelowOne, Count, Fraction, LoaderConfig, PositiveInt, Range
+from psenet.configs.schema.training import (
+    Arguments,
+    BelowOne,
+    Count,
+    Fraction,
+    ImportName,
+    LoaderConfig,
+    PositiveInt,
+    Range,
+)
 
 Pixels = Annotated[int, Range("from 32 to 16384", lambda value: 32 <= value <= 16384)]
 Weight = Annotated[float, Range("above 0 and up to 1000", lambda value: 0 < value <= 1000)]
+_PAIR = Range("of the form [least, most]", lambda pair: len(pair) == 2 and pair[0] <= pair[1])
+_Angle = Annotated[float, Range("from -180 to 180", lambda value: abs(value) <= 180)]
+_Stretch = Annotated[float, Range("from 0.05 to 20", lambda value: 0.05 <= value <= 20)]
+_Gain = Annotated[float, Range("from 0 to 20", lambda value: 0 <= value <= 20)]
+_Turn = Annotated[float, Range("from 0 to 180", lambda value: 0 <= value <= 180)]
 
 #: The built-in values of a source's `type`, with the keys that locate its data. Any other is `module:Class`.
 SOURCE_TYPES: dict[str, tuple[str, ...]] = {
@@ -74,10 +88,31 @@ class EvalData(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainData(Section):
+class Augmentation:
+    """The keys of `data.train` that a `module:Class` gets in our place, if its constructor takes them.
+
+    A pair is the range that a value is drawn from. A number means up to that much either way, so 0 is off.
+    """
+
+    #: The user's functions `(image, polygons, rng) -> (image, polygons)`, which come before our own steps.
+    transforms: tuple[ImportName, ...] = ()
+    #: In degrees, anticlockwise.
+    rotate: _Turn | Annotated[tuple[_Angle, ...], _PAIR] = 10.0
+    #: Factors of `short_size`, of the height over the width, and of the colours.
+    scale: BelowOne | Annotated[tuple[_Stretch, ...], _PAIR] = (0.7, 1.3)
+    aspect: BelowOne | Annotated[tuple[_Stretch, ...], _PAIR] = (0.9, 1.1)
+    brightness: Fraction | Annotated[tuple[_Gain, ...], _PAIR] = 32 / 255
+    saturation: Fraction | Annotated[tuple[_Gain, ...], _PAIR] = 0.5
+
+
+AUGMENTATION_KEYS = tuple(field.name for field in fields(Augmentation))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainData(Augmentation, Section):
     """`data.train`."""
 
-    #: False turns off all that is random: the image is scaled to `short_size` and its middle is cropped.
+    #: False turns off our own random steps: the image is scaled to `short_size` and its middle is cropped.
     is_transform: bool = True
     img_size: Pixels = 736
     #: What smaller crops grow to for the last tenth of a run, as far as `short_size` allows.

@@ -11,11 +11,10 @@ import lmdb
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
-from psenet.datasets.loading.handles import find_obstacle
+from psenet.datasets.loading.handles import InstancePerThread, find_obstacle
 from psenet.datasets.loading.loader import SafeLoader
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan, Machine, plan_loading
-from psenet.datasets.sharing.instances import InstancePerThread
 from psenet.errors import ConfigError, LoaderError
 
 _ASSUMED_BATCH_BYTES = 128 * 2**20

@@ -16,9 +16,9 @@ import cv2
 import paddle
 
 from psenet.datasets.loading import parcel
+from psenet.datasets.loading.handles import close_inherited
 from psenet.datasets.loading.parcel import Fault
 from psenet.datasets.loading.plan import PREFETCH, LoaderPlan
-from psenet.datasets.sharing import lmdb_sharing
 from psenet.errors import LoaderError
 from psenet.system import processes, shared_memory
 
@@ -237,7 +237,7 @@ def _prepare_worker(started_by_main_thread: bool, _number: int) -> None:
     cv2.setNumThreads(0)
     # A forked worker would share file offsets and LMDB readers with its parent.
     paddle.io.get_worker_info().dataset.forget()
-    lmdb_sharing.close_inherited()
+    close_inherited()
 
 
 def _only(items: list[Any]) -> Any:

@@ -4,15 +4,16 @@ Left alone, Paddle hangs on an exception, ends the epoch at a batch with no arra
 and reads uint16 as bfloat16. A parcel always has an array, and hides from Paddle all that it would mishandle.
 """
 
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 import paddle
 
-from psenet.errors import DataError, InputError, LoaderError
+from psenet.errors import CheckpointError, ConfigError, DataError, InputError, LoaderError, PSENetError
+from psenet.system.user_code import format_exception
 
 _WIDENED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
@@ -22,15 +23,21 @@ class Fault:
     """An exception as text, since the exception itself may not survive pickling."""
 
     message: str
-    is_input_error: bool
+    kind: type[PSENetError] = LoaderError
+    out_of_memory: bool = False
 
     @staticmethod
     def of(error: BaseException, doing: str) -> "Fault":
-        return Fault(str(error), True) if isinstance(error, InputError) else Fault.crash(error, doing)
+        for kind in (ConfigError, DataError, CheckpointError, InputError):
+            if isinstance(error, kind):
+                return Fault(str(error), kind)
+        return Fault.crash(error, doing)
 
     @staticmethod
     def crash(error: BaseException, doing: str) -> "Fault":
-        return Fault(f"{doing} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", False)
+        in_opencv = isinstance(error, cv2.error) and error.code == cv2.Error.StsNoMem
+        out_of_memory = in_opencv or isinstance(error, MemoryError)
+        return Fault(f"{doing} failed:\n{format_exception(error)}", LoaderError, out_of_memory)
 
 
 @dataclass
@@ -50,10 +57,11 @@ def pack(batch: Any) -> list[Any]:
 
     def take(leaf: Any) -> Any:
         if isinstance(leaf, paddle.Tensor):
-            leaf = leaf.numpy()
-        if not _is_numeric(leaf):
+            leaf = leaf.numpy()  # bfloat16 travels as uint16, and so is not widened
+        elif _is_numeric(leaf):
+            leaf = leaf.astype(_WIDENED.get(leaf.dtype.name, leaf.dtype), order="C", copy=False)
+        else:
             return leaf
-        leaf = leaf.astype(_WIDENED.get(leaf.dtype.name, leaf.dtype), order="C", copy=False)
         if leaf.size == 0:
             return leaf
         arrays.append(leaf)
@@ -65,8 +73,8 @@ def pack(batch: Any) -> list[Any]:
 def unpack(parcel: list[Any]) -> Any:
     """The batch with tensors for arrays. Raises the failure if that is what the parcel holds."""
     layout, tensors = parcel
-    if isinstance(layout.content, Fault):
-        raise (DataError if layout.content.is_input_error else LoaderError)(layout.content.message)
+    if isinstance(fault := layout.content, Fault):
+        raise fault.kind(fault.message) from (MemoryError() if fault.out_of_memory else None)
 
     def give(leaf: Any) -> Any:
         if isinstance(leaf, _Slot):
@@ -83,6 +91,8 @@ def _is_numeric(value: Any) -> bool:
 def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _map_leaves(function, item) for key, item in value.items()}
+    if type(value) is tuple and value and all(isinstance(item, str | bytes) for item in value):
+        return list(value)  # as Paddle's own loader gives the strings that its default collate function joins
     if type(value) in (list, tuple):
         return type(value)(_map_leaves(function, item) for item in value)
     return function(value)

@@ -2,27 +2,37 @@
 
 import functools
 import hashlib
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.configs.schema import Source
+from psenet.configs.schema.data import AUGMENTATION_KEYS, Source, TrainData
 from psenet.datasets.limits import MAX_COORDINATE, MAX_INSTANCES, MAX_PIXELS, MAX_POINTS
+from psenet.datasets.loading.handles import InstancePerThread, sharing_lmdb
 from psenet.datasets.records import Entry, Instance, Records
-from psenet.datasets.sharing.instances import InstancePerThread
-from psenet.datasets.sharing.lmdb_sharing import sharing_lmdb
-from psenet.errors import DataError, PSENetError
+from psenet.errors import ConfigError, DataError, PSENetError
 from psenet.system.user_code import check_arguments, describe_exception, import_name
 
 
-def open_custom(source: Source, key: str) -> Records:
+def import_class(source: Source, key: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The class that a section names, and its arguments: without the augmentation keys that it does not take."""
     with sharing_lmdb():
         maker = import_name(source.type, f"{key}.type")
-    arguments = dict(source.arguments)
+    if not callable(maker):
+        raise ConfigError(f"{key}.type names {source.type}, which is a {type(maker).__name__}. Name a class.")
+    parameters = inspect.signature(maker).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    ours = set(AUGMENTATION_KEYS) - set(parameters) if isinstance(source, TrainData) and not takes_any else set()
+    return maker, {name: value for name, value in source.arguments if name not in ours}
+
+
+def open_custom(source: Source, key: str) -> Records:
+    maker, arguments = import_class(source, key)
     check_arguments(maker, arguments, source.type, key)
     dataset = InstancePerThread(functools.partial(maker, **arguments))
     try:

@@ -11,8 +11,8 @@ from typing import Any
 import lmdb
 
 from psenet.datasets.images import encode_png, read_encoded
+from psenet.datasets.loading.handles import open_shared
 from psenet.datasets.records import Entry, Instance, Records
-from psenet.datasets.sharing.lmdb_sharing import open_shared
 from psenet.datasets.sources.index import Labels
 from psenet.datasets.sources.skipping import Failures, describe_failure
 from psenet.errors import DataError, StorageError

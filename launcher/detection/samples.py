@@ -12,7 +12,7 @@ from psenet.datasets.problems import giving_up, way_out
 from psenet.datasets.records import Record
 from psenet.datasets.sources import open_split
 from psenet.datasets.sources.skipping import Failures, describe_failure
-from psenet.datasets.transforms import augment, recycle_image_memory
+from psenet.datasets.transforms import augment, prepare, recycle_image_memory
 from psenet.errors import DataError
 from psenet.models.pse.targets import draw_targets
 
@@ -34,6 +34,7 @@ class TrainingSamples:
     """
 
     def __init__(self, data: DataConfig, seed: int, final_from: tuple[int, int] | None = None) -> None:
+        data = replace(data, train=prepare(data.train))
         self._records = open_split(data, "train", seed)
         self._config, self._seed = data.train, seed
         self._final, self._final_from = replace(data.train, img_size=data.train.final_crop), final_from

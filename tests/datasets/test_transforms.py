@@ -1,11 +1,20 @@
+import hashlib
+import json
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
 
-from psenet.configs.schema.data import TrainData
+import psenet
+from psenet.configs.loader import DataOptions, load_detector_config, to_plain
+from psenet.configs.schema.data import Augmentation, TrainData
 from psenet.datasets.records import Instance, Record
-from psenet.datasets.transforms import jitter_colours, random_view, transform
+from psenet.datasets.sources import open_source
+from psenet.datasets.transforms import augment, jitter_colours, prepare, random_view, transform
+from psenet.errors import ConfigError
 from psenet.launcher.detection.samples import make_sample
+from tests.runs import TINY
 
 
 def box(left, top, width, height):
@@ -26,9 +35,9 @@ def sample(record, seed, **settings):
 
 
 def views(instances=(), count=200, **settings):
-    settings = {"short_size": 720, "crop": 128, "flip": False, "word_crops": 0.0, **settings}
+    config = TrainData(type="TextDataset", short_size=720, img_size=128, **settings)
     rng = np.random.default_rng(0)
-    return [random_view((1280, 720), instances, rng, **settings) for _ in range(count)]
+    return [random_view((1280, 720), instances, config, rng) for _ in range(count)]
 
 
 def away_from_edges(mask):
@@ -108,6 +117,134 @@ def test_flip_mirrors_half_of_the_samples(flip, share):
 
 def test_colour_jitter_keeps_grey_grey():
     rng = np.random.default_rng(0)
-    greys = np.array([jitter_colours(np.full((1, 1, 3), 128, np.uint8), rng)[0, 0] for _ in range(200)])
+    greys = np.array([jitter_colours(np.full((1, 1, 3), 128, np.uint8), Augmentation(), rng)[0, 0] for _ in range(200)])
     assert np.ptp(greys, axis=1).max() <= 1
     assert (greys.min(), greys.max()) == pytest.approx((112, 144), abs=1)
+
+
+def section(**keys):
+    return psenet.load_config(TINY, {f"data.train.{key}": value for key, value in keys.items()}).data.train
+
+
+def test_the_default_ranges_draw_what_release_76a1568_drew():
+    config = TrainData(type="TextDataset", flip=True, word_crops=0.5)
+    crops = [augment(RECORD, config, np.random.default_rng(seed)) for seed in range(8)]
+    drawn = [(np.round(crop.footprint).astype(int).tolist(), crop.image.max().item()) for crop in crops]
+    assert hashlib.sha256(repr(drawn).encode()).hexdigest()[:16] == "7f7468a3c4fb0072"
+
+
+def test_ranges_can_be_set_and_turned_off():
+    linear = np.array(views(rotate=(30, 60), scale=0.5, aspect=0, count=500))[:, :, :2]
+    scales, degrees = np.sqrt(np.linalg.det(linear)), np.degrees(np.arctan2(linear[:, 0, 1], linear[:, 0, 0]))
+    assert (scales.min(), scales.max()) == pytest.approx((0.5, 1.5), abs=0.02)
+    assert (degrees.min(), degrees.max()) == pytest.approx((30, 60), abs=0.5)
+    np.testing.assert_allclose(np.array(views(rotate=0, scale=0, aspect=(4, 4)))[:, :, :2], [np.diag([0.5, 2])] * 200)
+    pixel, config = np.uint8([[[200, 100, 50]]]), section(brightness=[0.5, 0.5], saturation=0)
+    assert jitter_colours(pixel, config, np.random.default_rng(0)).tolist() == [[[100, 50, 25]]]
+
+
+@pytest.mark.parametrize(("key", "value"), [("rotate", -5), ("rotate", [9, 1]), ("scale", 1), ("aspect", [1, 2, 3])])
+def test_a_wrong_range_is_refused(key, value):
+    with pytest.raises(ConfigError, match=rf"data.train.{key} is .*\[least, most\]"):
+        section(**{key: value})
+
+
+WORDS = white_words(128, 128, *(Instance(box(x, 40, 20, 10), ignore=x == 40) for x in (10, 40, 70)))
+
+
+def spoil(image, polygons, rng):
+    image[:] = rng.integers(255)
+    for polygon in polygons:
+        polygon += 5
+    return image, polygons
+
+
+def transformed(function, record=WORDS, seed=0):
+    globals()["under_test"] = function
+    config = section(transforms=f"{__name__}:under_test", is_transform=False, short_size=128, img_size=128)
+    return augment(record, prepare(config), np.random.default_rng(seed))
+
+
+def test_a_transform_gets_copies_and_the_samples_generator():
+    assert section(transforms=[spoil]).transforms == (f"{__name__}:spoil",)
+    for seed in (1, 2):
+        crop = transformed(spoil, seed=seed)
+        assert (crop.image == np.random.default_rng(seed).integers(255)).all()
+        assert [polygon[0, 0] for polygon in crop.polygons] == [15, 45, 75]
+    assert WORDS.image[0, 0, 0] == 40
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda polygons: np.array(polygons) + 1, {11: False, 41: True, 71: False}),
+        (lambda polygons: [None, polygons[1] + 1, polygons[2]], {41: True, 70: False}),
+        (lambda polygons: polygons[:0:-1], {70: False, 40: True}),
+        (lambda polygons: [], {}),
+    ],
+)
+def test_ignore_flags_follow_their_polygons(change, words):
+    crop = transformed(lambda image, polygons, rng: (image, change(polygons)))
+    assert {polygon[0, 0]: flag for polygon, flag in zip(crop.polygons, crop.ignore, strict=True)} == words
+
+
+def test_polygons_may_be_added_where_none_is_ignored():
+    assert transformed(lambda image, polygons, rng: (image, [*polygons, box(0, 0, 9, 9)]), RECORD).ignore == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda image: image, r"takes \(image\)"),
+        (3, "which is a int"),
+        (lambda image, polygons, rng: None, "returned a NoneType"),
+        (lambda image, polygons, rng: (image / 255, polygons), "float64 of shape"),
+        (lambda image, polygons, rng: (image, None), "the polygons None"),
+        (lambda image, polygons, rng: (image, [p * np.nan for p in polygons]), "the polygons"),
+        (lambda image, polygons, rng: (image, [p + 1 for p in polygons[1:]]), "2 polygons for 3"),
+        (lambda image, polygons, rng: (image, [*polygons[1:], box(0, 0, 9, 9)]), "no telling"),
+    ],
+)
+def test_a_wrong_transform_is_named(function, message):
+    with pytest.raises(ConfigError, match=rf"data.train.transforms.*under_test.*{message}"):
+        transformed(function)
+
+
+def test_a_transform_that_does_not_import_is_refused_before_training():
+    with pytest.raises(ConfigError, match="importing nowhere:blur raised ModuleNotFoundError"):
+        prepare(section(transforms="nowhere:blur"))
+
+
+class TakesScale:
+    def __init__(self, scale):
+        self.length = len(scale)
+
+    def __len__(self):
+        return self.length
+
+
+def takes_anything(**keys):
+    return list(keys)
+
+
+def test_a_class_keeps_the_keys_that_it_takes_and_the_others_are_ours():
+    keys = {"type": TakesScale, "scale": "large", "rotate": [0, 90], "transforms": [spoil]}
+    config = psenet.load_config(TINY, {"data.train": keys})
+    train = prepare(config.data.train)
+    assert (train.scale, train.rotate, train.transforms) == ((0.7, 1.3), (0, 90), (f"{__name__}:spoil",))
+    assert len(open_source(train, "data.train")) == len(open_source(config.data.train, "data.train")) == len("large")
+    stored = json.loads(json.dumps(to_plain(replace(config, data=replace(config.data, train=train)))))
+    assert prepare(psenet.load_config(stored).data.train) == prepare(train) == train
+    assert load_detector_config(config, data=DataOptions(train="labels")).data.train.scale == (0.7, 1.3)
+
+
+def test_a_class_that_takes_any_key_gets_those_that_were_written():
+    config = psenet.load_config(TINY, {"data.train": {"type": takes_anything, "rotate": True}})
+    train = prepare(psenet.load_config(config).data.train)
+    assert (train.rotate, train.arguments) == (10, (("rotate", True),))
+
+
+def test_our_key_is_checked_once_the_class_is_known():
+    config = psenet.load_config(TINY, {"data.train": {"type": TakesScale, "scale": "", "rotate": "much"}})
+    with pytest.raises(ConfigError, match=r"data\.train\.rotate is 'much'"):
+        prepare(config.data.train)

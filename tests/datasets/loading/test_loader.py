@@ -4,16 +4,18 @@ import os
 import signal
 from functools import partial
 
+import cv2
 import numpy as np
 import paddle
 import psutil
 import pytest
+from paddle.io.dataloader.collate import default_collate_fn
 
 import psenet
 from psenet.datasets.loading.loader import SafeLoader
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan
-from psenet.errors import DataError, LoaderError
+from psenet.errors import ConfigError, DataError, LoaderError
 from psenet.launcher.detection.samples import TrainingSamples, collate
 from tests import user_classes
 from tests.runs import TINY, linux_only
@@ -77,7 +79,7 @@ class Awkward:
 @pytest.mark.parametrize("plan", [SERIAL, *PARALLEL])
 def test_batches_without_arrays_and_with_odd_ones_arrive_whole(plan):
     batches = list(SafeLoader(Awkward, [[0, 1], [2], [3]], tuple, plan))
-    assert batches[0] == ("no array", "no array")
+    assert batches[0] == ["no array", "no array"]
     assert [(item["empty"].shape, item["wide"].tolist()) for (item,) in batches[1:]] == [([0, 4], [60000])] * 2
 
 
@@ -87,6 +89,50 @@ def test_a_failing_sampler_or_collate_function_does_not_hang(plan):
         list(SafeLoader(Awkward, ([1 // index] for index in (1, 1, 0)), tuple, plan))
     with pytest.raises(LoaderError, match=r"(?s)Joining samples.*TypeError"):
         list(SafeLoader(Awkward, [[0]], int, plan))
+
+
+def mixed_items():
+    tensors = {"plain": paddle.to_tensor([1.0, 2.0]), "brain": paddle.ones([2]).astype("bfloat16")}
+    return [(np.ones(7, np.float32), index, 0.5, "word", {"flag": True, **tensors}) for index in range(20)]
+
+
+@pytest.mark.parametrize("plan", [SERIAL, *PARALLEL])
+def test_default_batches_are_paddles_own_and_aligned(plan):
+    def leaves(batch):
+        return [*batch[:4], *batch[4].values()]
+
+    def seen(batch):
+        return [(leaf.dtype, leaf.numpy().tolist()) if paddle.is_tensor(leaf) else leaf for leaf in leaves(batch)]
+
+    ours = list(SafeLoader(mixed_items, [[n, n + 1] for n in range(0, 20, 2)], default_collate_fn, plan))
+    assert list(map(seen, ours)) == list(map(seen, paddle.io.DataLoader(mixed_items(), batch_size=2)))
+    assert {leaf.data_ptr() % 64 for batch in ours for leaf in leaves(batch) if paddle.is_tensor(leaf)} == {0}
+
+
+class Raises:
+    def __getitem__(self, fault):
+        if fault == "numpy":
+            np.empty(2**60, np.uint8)
+        if fault == "opencv":
+            cv2.resize(np.zeros((2, 2), np.uint8), (2**30, 2**30))
+        raise {"config": ConfigError, "data": DataError, "other": ValueError}[fault]("MemoryError")
+
+
+def refuse(samples):
+    raise ConfigError("no batch")
+
+
+@pytest.mark.parametrize("plan", [SERIAL, *PARALLEL])
+def test_errors_arrive_as_types_and_show_the_users_frames(plan):
+    for fault, kind in {"config": ConfigError, "data": DataError}.items():
+        with pytest.raises(kind, match=r"^MemoryError$"):
+            list(SafeLoader(Raises, [[fault]], tuple, plan))
+    with pytest.raises(ConfigError, match="no batch"):
+        list(SafeLoader(Awkward, [[0]], refuse, plan))
+    for fault in ("numpy", "opencv", "other"):
+        with pytest.raises(LoaderError, match=r'last\):\n  File ".*test_loader.py"') as raised:
+            list(SafeLoader(Raises, [[fault]], tuple, plan))
+        assert isinstance(raised.value.__cause__, MemoryError) == (fault != "other")
 
 
 @linux_only
