@@ -16,7 +16,7 @@ if os.path.isfile(os.path.join(__path__[0], "launcher")):
 if TYPE_CHECKING:
     from psenet.configs.loader import load_config
     from psenet.configs.schema import Config
-    from psenet.datasets.loading.general import make_loader
+    from psenet.datasets.loading.loader import make_loader
     from psenet.launcher.engine.run import train
     from psenet.launcher.inference.detector import Detector
     from psenet.launcher.runtime.general import launch
@@ -31,7 +31,7 @@ _HOMES = {
     "Detector": "psenet.launcher.inference.detector",
     "launch": "psenet.launcher.runtime.general",
     "load_config": "psenet.configs.loader",
-    "make_loader": "psenet.datasets.loading.general",
+    "make_loader": "psenet.datasets.loading.loader",
     "train": "psenet.launcher.engine.run",
 }
 

@@ -5,7 +5,6 @@ name a bundled recipe as its `_base_`, and write `1e-3` in YAML, and it lets us 
 """
 
 import ast
-import codecs
 import difflib
 import re
 import tempfile
@@ -18,6 +17,7 @@ import yaml
 
 from psenet.configs.loader.draft import Draft, plain_copy
 from psenet.errors import ConfigError
+from psenet.system.encoding import detect_encoding
 
 RECIPES = Path(__file__).resolve().parents[1]
 SECTIONS = ("model", "task", "data", "train_cfg", "test_cfg")
@@ -180,13 +180,9 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path}: cannot read it: {error.strerror}. Check its permissions.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "gb18030"):
-        try:
-            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise ConfigError(f"{path}: its text is not UTF-8, UTF-16 or GBK. Save it as UTF-8.")
+    if (encoding := detect_encoding(data)) is None:
+        raise ConfigError(f"{path}: its text is not UTF-8, UTF-16, GBK or Windows-1252. Save it as UTF-8.")
+    return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _python_keys(node: ast.expr, prefix: str) -> Iterator[tuple[str, int]]:

@@ -6,10 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from psenet.configs.schema.data import HOLDOUT, DataConfig, Section
-from psenet.datasets.checking.duplicates import Duplicates
-from psenet.datasets.checking.findings import Findings, examine
-from psenet.datasets.checking.overlap import mispairing
-from psenet.datasets.checking.report import SplitReport
+from psenet.datasets.checking.overlap import Duplicates, mispairing
+from psenet.datasets.checking.report import Findings, SplitReport, examine
 from psenet.datasets.formats import FORMATS
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.problems import Problem, too_many

@@ -1,9 +1,20 @@
 """The label formats. To add one, write a module that defines a `Format`, and list it in `FORMATS`."""
 
-from psenet.datasets.formats.documents import coco, labelme, mmocr, paddleocr
+from psenet.datasets.formats import (
+    coco,
+    ctw1500,
+    icdar2013,
+    icdar2015,
+    labelme,
+    mlt,
+    mmocr,
+    paddleocr,
+    polygon,
+    synthtext,
+    td500,
+    total_text,
+)
 from psenet.datasets.formats.labels import Format
-from psenet.datasets.formats.lines import ctw1500, icdar2013, icdar2015, mlt, polygon, td500
-from psenet.datasets.formats.matlab import synthtext, total_text
 
 #: Where several read some files alike, the first is named.
 FORMATS: dict[str, Format] = {

@@ -1,15 +1,14 @@
-"""Tells the format of some files from their content. Where two readings fit, the user has to choose."""
+"""Tells which files are labels, and their format, from their content. Where two readings fit, the user chooses."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from psenet.datasets.files import File
-from psenet.datasets.formats import FORMATS, known_formats
-from psenet.datasets.formats.labels import Format
-from psenet.datasets.formats.lines import icdar2013, icdar2015, polygon
-from psenet.datasets.formats.lines.fields import bare_numbers
-from psenet.datasets.formats.lines.format import LineFormat, first_lines
+from psenet.datasets.files import File, folded
+from psenet.datasets.formats import FORMATS, icdar2013, icdar2015, known_formats, polygon
+from psenet.datasets.formats.labels import Format, image_stem
+from psenet.datasets.formats.lines import LineFormat, bare_numbers, first_lines
+from psenet.datasets.problems import Problem
 from psenet.errors import DataError
 
 _FILES_TO_SAMPLE = 100
@@ -99,3 +98,23 @@ def _detect(files: Sequence[File], place: str, setting: str) -> Format:
             f"left, top, right, bottom and a text, name the format icdar2013 with {setting}. Otherwise convert them."
         )
     return fitting[0]
+
+
+def split_off_results(files: Sequence[File]) -> tuple[list[File], list[File]]:
+    """The other files, and each `res_<image>.txt` that has no text in it and no image of its own name beside it."""
+    stems = {folded(image_stem(file.name)) for file in files}
+    others, results = list[File](), list[File]()
+    for file in files:
+        named_so = file.name.startswith("res_") and file.name.endswith(".txt")
+        stray = named_so and folded(file.name.removesuffix(".txt")) not in stems
+        (results if stray and all(map(bare_numbers, first_lines(file))) else others).append(file)
+    return others, results
+
+
+def without_results(files: Sequence[File]) -> tuple[list[File], list[Problem]]:
+    """The files to read, and a warning about the rest. Where there are no other labels, these must be meant."""
+    others, results = split_off_results(files)
+    if not results or not fitting_formats(others):
+        return list(files), []
+    message = f"result files such as this are not labels, and are passed over ({len(results):,}). Keep them elsewhere."
+    return others, [Problem(results[0].place, None, message, fatal=False)]

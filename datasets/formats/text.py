@@ -1,10 +1,10 @@
 """Reads text files as people really save them. Every text format goes through here."""
 
-import codecs
 import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import IO, TypeVar
 
 from psenet.datasets.files import File
@@ -12,17 +12,11 @@ from psenet.datasets.formats.labels import LabelError, shown
 from psenet.datasets.limits import MAX_DOCUMENT_BYTES, MAX_LINE_CHARACTERS
 from psenet.datasets.problems import Problem
 from psenet.errors import DataError
+from psenet.system.encoding import detect_encoding
 
 T = TypeVar("T")
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_CHUNK = 2**16
+_BLOCK_BYTES = 2**18
 
 
 def open_document(file: File) -> IO[bytes]:
@@ -43,7 +37,7 @@ def read_text(file: File) -> str:
 def read_start(file: File) -> str:
     """Enough of a file to tell its format, or nothing if it cannot be read."""
     with suppress(DataError), file.open() as stream:
-        return _decoding(io.BytesIO(stream.read(4 * _CHUNK))).read().replace("\ufeff", "")
+        return _decoding(io.BytesIO(_read_block(stream))).read().replace("\ufeff", "")
     return ""
 
 
@@ -76,22 +70,17 @@ def unquote(field: str) -> str:
 
 def _decoding(stream: IO[bytes]) -> io.TextIOWrapper:
     """It never fails: digits and commas are the same in every 8-bit encoding, so a wrong guess moves no point."""
-    encoding = _encoding(stream)
+    # A large file is never held whole. Plain ASCII says nothing, so the first block with anything else is asked.
+    first = _read_block(stream)
+    blocks = chain([first], iter(partial(_read_block, stream), b""))
+    encoding = detect_encoding(next((block for block in blocks if not block.isascii()), first))
     stream.seek(0)
-    return io.TextIOWrapper(stream, encoding, errors="replace")
+    return io.TextIOWrapper(stream, encoding or "cp1252", errors="replace")
 
 
-def _encoding(stream: IO[bytes]) -> str:
-    start = stream.read(256)
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if start.count(0) > len(start) / 4:  # the high bytes of digits and punctuation
-        return "utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"
-    for encoding in ("utf-8", "gb18030"):
-        stream.seek(0)
-        with suppress(UnicodeDecodeError):
-            for _ in codecs.iterdecode(iter(partial(stream.read, _CHUNK), b""), encoding):
-                pass
-            return encoding
-    return "cp1252"
+def _read_block(stream: IO[bytes]) -> bytes:
+    """It ends between characters: after a multiple of four bytes, and on a space, a comma or the like."""
+    block = bytearray(stream.read(_BLOCK_BYTES))
+    while block[-1:] >= b"0" and len(block) < 2 * _BLOCK_BYTES and (more := stream.read(4)):
+        block += more
+    return bytes(block)

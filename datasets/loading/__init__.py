@@ -1,1 +1,1 @@
-"""From records to batches: the order of samples, and a loader that is safe on every platform."""
+"""From any data set to batches: the order of samples, and a loader that is safe on every platform."""

@@ -2,28 +2,132 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import gc
-import multiprocessing.connection
-import multiprocessing.util
+import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import cv2
+import lmdb
 import paddle
 
-from psenet.datasets.loading import parcel
-from psenet.datasets.loading.handles import close_inherited
-from psenet.datasets.loading.parcel import Fault
-from psenet.datasets.loading.plan import PREFETCH, LoaderPlan
-from psenet.errors import LoaderError
+from psenet.datasets.loading import transport
+from psenet.datasets.loading.handles import InstancePerThread, close_inherited, find_obstacle
+from psenet.datasets.loading.order import SampleOrder
+from psenet.datasets.loading.paddle_internals import Workers, default_collate_fn, stop_reading
+from psenet.datasets.loading.plan import PREFETCH, LoaderPlan, Machine, plan_loading
+from psenet.datasets.loading.transport import Fault
+from psenet.errors import ConfigError, LoaderError
 from psenet.system import processes, shared_memory
 
+_ASSUMED_BATCH_BYTES = 128 * 2**20
 #: The indices of a batch, or its samples as threads are loading them, or a failure of the sampler.
 _Task = Sequence[Any] | Fault
+
+
+def make_loader(
+    factory: Callable[[], Any] | Any,
+    *,
+    batch_size: int = 1,
+    shuffle: bool = False,
+    drop_last: bool = False,
+    seed: int = 0,
+    batch_sampler: Iterable[Sequence[Any]] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    num_workers: int | Literal["auto"] = "auto",
+) -> paddle.io.DataLoader:
+    """A `paddle.io.DataLoader` that loads in parallel on every platform, whatever the data set holds open.
+
+    `factory` takes no arguments and returns a data set with `__len__` and `__getitem__`: a class, say, or a
+    `functools.partial` of one. Each worker calls it for itself. A ready-made data set is accepted too, but
+    one that holds a handle is read by one thread, with a warning that names the handle.
+
+    With `shuffle`, each pass has a new order that follows from `seed`. A `batch_sampler`, such as
+    `paddle.io.DistributedBatchSampler`, replaces `batch_size`, `shuffle` and `drop_last`.
+    An exception in the data set is raised in the loop as `psenet.errors.LoaderError`.
+    """
+    if num_workers != "auto" and not (isinstance(num_workers, int) and num_workers >= 0):
+        raise ConfigError(f"make_loader: num_workers is {num_workers!r}. Set it to 'auto', or to 0 or more.")
+    if not (isinstance(batch_size, int) and batch_size >= 1):
+        raise ConfigError(f"make_loader: batch_size is {batch_size!r}. Set it to 1 or more.")
+    ready_made = hasattr(type(factory), "__getitem__") and not isinstance(factory, type)
+    if not ready_made and not callable(factory):
+        raise ConfigError(f"make_loader: factory is {factory!r}. Give a function or class that builds a data set.")
+    collate = collate_fn or default_collate_fn
+    ranks = int(os.environ.get("PADDLE_LOCAL_SIZE") or os.environ.get("PADDLE_TRAINERS_NUM") or 1)
+    on_gpu = paddle.get_device().startswith("gpu")
+    plan = plan_loading(num_workers, Machine.here(), ranks=ranks, on_gpu=on_gpu, batch_bytes=_ASSUMED_BATCH_BYTES)
+    plan = _fall_back(plan, factory, type(factory).__name__ if ready_made else "factory")
+    if plan.mode == "processes":
+        plan = _fall_back(plan, collate, "collate_fn")
+    build = functools.partial(_same, factory) if ready_made else factory
+    dataset = InstancePerThread(build)
+    if batch_sampler is None:
+        batch_sampler = _Passes(_length(dataset), batch_size, shuffle, drop_last, seed)
+    loader = SafeLoader(functools.partial(InstancePerThread, build), batch_sampler, collate, plan)
+    loader.dataset = factory if ready_made else dataset
+    return loader
+
+
+def _length(dataset: InstancePerThread) -> int:
+    try:
+        return len(dataset)
+    except lmdb.Error as error:
+        if "already open" not in str(error):
+            raise
+        raise LoaderError(
+            f"make_loader: {error} lmdb allows one open in a process, and psenet can share only those that it "
+            "sees. Build the other data set through make_loader too, or delete it first."
+        ) from error
+
+
+def _fall_back(plan: LoaderPlan, value: Any, name: str) -> LoaderPlan:
+    obstacle = find_obstacle(value, name) if plan.mode != "serial" else None
+    if obstacle is None or (obstacle.is_code and plan.mode == "threads"):
+        return plan
+    reason = f"{obstacle.path} ({type(obstacle.value).__name__}) cannot cross a process boundary"
+    if obstacle.is_code:
+        plan, remedy = LoaderPlan("threads", plan.workers, reason), "Define it at the top of a module"
+    else:
+        plan, remedy = (
+            LoaderPlan("serial", 0, reason),
+            "Pass a factory that opens it, such as the class itself,",
+        )
+    warnings.warn(f"{plan} {remedy} to load with workers.", stacklevel=3)
+    return plan
+
+
+def _same(dataset: Any) -> Any:
+    return dataset
+
+
+@dataclasses.dataclass
+class _Passes:
+    """Batches of indices, in a new order at each pass when shuffled."""
+
+    length: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    passes: int = 0
+
+    def __len__(self) -> int:
+        return (self.length + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = list(range(self.length))
+        if self.shuffle:
+            order = SampleOrder(self.length, self.batch_size, self.seed).epoch(self.passes).tolist()
+        self.passes += 1
+        for batch in range(len(self)):
+            yield order[batch * self.batch_size : (batch + 1) * self.batch_size]
 
 
 class _Batches(paddle.io.Dataset):
@@ -55,13 +159,13 @@ class _Batches(paddle.io.Dataset):
 
     def __getitem__(self, task: _Task) -> list[Any]:
         if isinstance(task, Fault):
-            return parcel.pack(task)
+            return transport.pack(task)
         try:
             samples = [item.result() if isinstance(item, Future) else self.sample(item) for item in task]
             failure = next((sample for sample in samples if isinstance(sample, Fault)), None)
-            return parcel.pack(failure or self._collate(samples))
+            return transport.pack(failure or self._collate(samples))
         except BaseException as error:
-            return parcel.pack(Fault.of(error, "Joining samples into a batch"))
+            return transport.pack(Fault.of(error, "Joining samples into a batch"))
 
 
 class SafeLoader(paddle.io.DataLoader):
@@ -133,74 +237,24 @@ class SafeLoader(paddle.io.DataLoader):
         iterator = self._start()
         try:
             yield None
-            yield from map(parcel.unpack, iterator)
+            yield from map(transport.unpack, iterator)
         finally:
-            _stop_reading(iterator)
+            stop_reading(iterator)
 
     def _from_processes(self) -> Iterator[Any]:
         in_main_thread = threading.current_thread() is threading.main_thread()
         self.worker_init_fn = functools.partial(_prepare_worker, in_main_thread)
         with processes.stop_signals_held(), _safe_to_fork():
-            workers = _Workers(self._start(), self._on_worker_death)
+            workers = Workers(self._start(), self._on_worker_death)
         try:
             yield None
-            yield from map(parcel.unpack, workers.iterator)
+            yield from map(transport.unpack, workers.iterator)
             workers.raise_if_one_died()
         except SystemError as error:  # Paddle's "Blocking queue is killed"
             workers.raise_if_one_died()
             raise LoaderError(f"Paddle could not fetch a batch from a loader worker: {error}") from error
         finally:
             workers.end()
-
-
-class _Workers:
-    """Watches the processes behind one of Paddle's iterators, and ends them for certain."""
-
-    def __init__(self, iterator: Any, on_death: Callable[[LoaderError], None] | None) -> None:
-        self.iterator = iterator
-        self._processes = list(iterator._workers)
-        self._on_death = on_death
-        self._ending = False
-        self._death: LoaderError | None = None
-        # Else Paddle raises from a SIGCHLD handler, in whatever line of the program happens to be running.
-        paddle.base.core._erase_process_pids(id(iterator))
-        # They ignore the SIGTERM that multiprocessing sends at exit before it waits for them.
-        self.end = multiprocessing.util.Finalize(None, self._end, exitpriority=100)
-        self._watcher = threading.Thread(target=self._watch, name="worker-watch", daemon=True)
-        self._watcher.start()
-
-    def raise_if_one_died(self) -> None:
-        if multiprocessing.connection.wait([process.sentinel for process in self._processes], 0):
-            self._watcher.join()
-        if self._death:
-            raise self._death from None
-
-    def _watch(self) -> None:
-        ended = multiprocessing.connection.wait([process.sentinel for process in self._processes])
-        if self._ending or self.iterator._workers_done_event.is_set():
-            return
-        number, process = next(pair for pair in enumerate(self._processes) if pair[1].sentinel in ended)
-        process.join()
-        self._death = LoaderError(
-            f"Loader worker {number} (process {process.pid}) {processes.describe_exit(process.exitcode)}."
-        )
-        if self._on_death:
-            self._on_death(self._death)
-        self.iterator._exit_thread_unexpectedly()
-
-    def _end(self) -> None:
-        self._ending = True
-        _stop_reading(self.iterator)
-        for process in self._processes:
-            process.kill()
-        for process in self._processes:
-            process.join()
-        for queue in (*self.iterator._indices_queues, self.iterator._data_queue):
-            queue.cancel_join_thread()
-        # With no writer left, Paddle's reader thread wakes even from the middle of a message.
-        self.iterator._data_queue._writer.close()
-        self.iterator._thread.join(5)
-        shared_memory.sweep()
 
 
 @contextlib.contextmanager
@@ -218,12 +272,6 @@ def _safe_to_fork() -> Iterator[None]:
         if not frozen_by_others:
             gc.unfreeze()
         cv2.setNumThreads(threads)
-
-
-def _stop_reading(iterator: Any) -> None:
-    """Paddle's own shutdown sleeps for seconds, and drains a queue that a dead worker may have left torn."""
-    iterator._shutdown = True
-    iterator._exit_thread_expectedly()
 
 
 def _prepare_worker(started_by_main_thread: bool, _number: int) -> None:

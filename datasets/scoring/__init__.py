@@ -1,7 +1,6 @@
 """Precision, recall and hmean of detections against labels, with no model and no images."""
 
-from psenet.datasets.scoring.counts import Counts
-from psenet.datasets.scoring.protocols import PROTOCOLS, score_image
+from psenet.datasets.scoring.protocols import PROTOCOLS, Counts, score_image
 from psenet.datasets.scoring.results import ResultScores, format_result, score_results
 
 __all__ = ["PROTOCOLS", "Counts", "ResultScores", "format_result", "score_image", "score_results"]

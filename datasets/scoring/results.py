@@ -1,23 +1,30 @@
-"""Scores any detector's result files, and spells ours: `res_<image>.txt` or `<image>.txt`, one polygon a line."""
+"""Result files, `res_<image>.txt` or `<image>.txt` with a polygon a line: names and writes ours, and scores any."""
 
-from collections.abc import Collection, Sequence
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.files import File, open_files
-from psenet.datasets.formats.labels import LabelError, to_polygon
-from psenet.datasets.formats.lines.fields import leading_numbers, split_fields
+from psenet.datasets.files import File, folded, open_files
+from psenet.datasets.formats.detection import choose_labels, without_results
+from psenet.datasets.formats.labels import ImageLabels, LabelError, image_stem, to_polygon
+from psenet.datasets.formats.lines import leading_numbers, split_fields
 from psenet.datasets.formats.text import parse_lines
-from psenet.datasets.problems import without_problems
-from psenet.datasets.scoring.counts import Counts
-from psenet.datasets.scoring.protocols import score_image
-from psenet.datasets.scoring.truth import read_ground_truth
+from psenet.datasets.problems import Problem, without_problems
+from psenet.datasets.records import Instance
+from psenet.datasets.scoring.protocols import Counts, score_image
+from psenet.datasets.sources.location import find_label_folder, unread_subfolders
+from psenet.datasets.sources.pack import Pack, is_pack
 from psenet.errors import DataError
 
 _NAMES_TO_SHOW = 3
+#: Each image's words, under the name that its result file has.
+Truth = dict[str, tuple[Instance, ...]]
 
 
 @dataclass(frozen=True)
@@ -100,3 +107,50 @@ def _parse_detection(line: str) -> NDArray[np.float32]:
 def _missing_notice(missing: Sequence[str], total: int) -> str:
     shown = ", ".join(missing[:_NAMES_TO_SHOW]) + (", ..." if len(missing) > _NAMES_TO_SHOW else "")
     return f"No result file for {len(missing):,} of {total:,} images ({shown}): counted as no detections."
+
+
+def read_ground_truth(path: Path, format_name: str | None) -> tuple[Truth, list[str]]:
+    """The words in a folder, a zip, a label file or a pack, and the warnings about them."""
+    if is_pack(path):
+        pack = Pack(path)
+        names = distinct_names([pack.name(index) for index in range(len(pack))])
+        return {name: pack.entry(index).instances for index, name in enumerate(names)}, []
+    if path.is_dir():
+        path = find_label_folder(path, "ground truth", format_name)
+    with open_files(path) as files:
+        labels, passed_over = without_results(files)
+        format, chosen = choose_labels(labels, format_name, str(path), "--format")
+        entries = [*unread_subfolders(path), *passed_over, *format.read_all(chosen)]
+    images: dict[str, ImageLabels] = {}
+    entry: ImageLabels
+    for entry in without_problems(entries):
+        image = image_stem(entry.image) if format.per_image else entry.image
+        if (first := images.setdefault(image, entry)) is not entry:
+            raise DataError(f"{entry.file}: {first.file} labels {image} too. Keep one of them.")
+    if not images:
+        raise DataError(f"{path} holds no labels. Give {format.looks_like}.")
+    names = list(images) if format.per_image else distinct_names(list(images))
+    truth = {name: entry.instances for name, entry in zip(names, images.values(), strict=True)}
+    return truth, [str(problem) for problem in entries if isinstance(problem, Problem)]
+
+
+def distinct_names(paths: Sequence[str], stem_of: Callable[[str], str] = image_stem) -> list[str]:
+    """Each image's stem, or where several share one, as much of their paths as tells them apart.
+
+    `paths` have forward slashes. The folders that namesakes share are left out, so the root makes no difference.
+    """
+    names = [stem_of(path) for path in paths]
+    namesakes = defaultdict(list)
+    for index, name in enumerate(names):
+        namesakes[folded(name)].append(index)
+    taken = set(namesakes)
+    for indices in (indices for indices in namesakes.values() if len(indices) > 1):
+        folders = [paths[index].split("/")[:-1] for index in indices]
+        shared = sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False)))
+        for index, folder in zip(indices, folders, strict=True):
+            suffix = posixpath.basename(paths[index])[len(names[index]) + 1 :] if folders.count(folder) > 1 else ""
+            wanted = "_".join(filter(None, [*folder[shared:], names[index], suffix]))
+            choices = (wanted if number == 1 else f"{wanted}_{number}" for number in count(1))
+            names[index] = next(name for name in choices if folded(name) not in taken)
+            taken.add(folded(names[index]))
+    return names

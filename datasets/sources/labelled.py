@@ -13,8 +13,7 @@ from psenet.datasets.formats import FORMATS
 from psenet.datasets.formats.labels import ImageLabels
 from psenet.datasets.problems import Problem, giving_up, too_many, way_out
 from psenet.datasets.records import Entry, Records
-from psenet.datasets.sources.cache import cached_index, stamp_folders, stamp_labels
-from psenet.datasets.sources.index import IndexWriter, LabelIndex, Labels
+from psenet.datasets.sources.index import IndexWriter, LabelIndex, Labels, cached_index, stamp_folders, stamp_labels
 from psenet.datasets.sources.location import Location
 from psenet.errors import DataError
 

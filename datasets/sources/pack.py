@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from psenet.datasets.records import Entry, Instance, Records
 from psenet.datasets.sources.index import Labels
 from psenet.datasets.sources.skipping import Failures, describe_failure
 from psenet.errors import DataError, StorageError
+from psenet.system.files import replacing
 
 FORMAT_VERSION = 1
 
@@ -98,19 +98,16 @@ def write_pack(records: Records, indices: Iterable[int], path: Path, failures: F
     With `failures`, a record that cannot be read is told to them, and keeps its place as one that cannot be
     decoded. Training then skips the same records as it does in the source.
     """
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.part")
     summary = {"format_version": FORMAT_VERSION, "count": len(records), "fingerprint": records.fingerprint()}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with lmdb.open(str(unfinished), map_size=_MAP_STEP, subdir=False, lock=False, sync=False) as environment:
-                for batch in _batches(records, indices, failures):
-                    _append(environment, batch)
-                _append(environment, [(_SUMMARY, json.dumps(summary).encode())])
-                environment.sync(True)
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with (
+            replacing(path, contested=True) as file,
+            lmdb.open(file.name, map_size=_MAP_STEP, subdir=False, lock=False, sync=False) as environment,
+        ):
+            for batch in _batches(records, indices, failures):
+                _append(environment, batch)
+            _append(environment, [(_SUMMARY, json.dumps(summary).encode())])
     except (OSError, lmdb.Error) as error:
         raise StorageError(f"{path}: cannot write the pack ({error}). Make room, or choose another place.") from error
 

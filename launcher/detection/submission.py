@@ -10,9 +10,9 @@ from pathlib import Path
 
 from numpy.typing import NDArray
 
-from psenet.datasets.naming import distinct_names
 from psenet.datasets.records import Records
 from psenet.datasets.scoring import format_result
+from psenet.datasets.scoring.results import distinct_names
 from psenet.errors import ConfigError
 from psenet.system import files
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from psenet.datasets.files import file_names, natural_key, subfolders
 from psenet.datasets.images import IMAGE_SUFFIXES, decode_image, read_encoded, read_header
-from psenet.datasets.naming import distinct_names
+from psenet.datasets.scoring.results import distinct_names
 from psenet.errors import DataError
 from psenet.launcher.inference.predictor import Predictor
 from psenet.models.postprocess import Detection

@@ -157,3 +157,10 @@ def test_the_config_reference_lists_every_key():
     listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "config.md").read_text(encoding="utf-8")))
     names = {re.sub(r"^(data\.(train|val|test)|model|data|train_cfg|test_cfg)\.", "", key) for key in all_keys()}
     assert not names - listed
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("Küche", "cp1252"), ("Öl", "utf-8"), ("Öl", "utf-32")])
+def test_a_path_in_a_config_keeps_its_letters(tmp_path, name, encoding):
+    text = f"_base_ = 'finetune'\ndata = dict(train=dict(path='{name}'))\n"
+    (tmp_path / "config.py").write_bytes(text.encode(encoding))
+    assert psenet.load_config(tmp_path / "config.py").data.train.path == name

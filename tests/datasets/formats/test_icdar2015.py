@@ -94,3 +94,23 @@ def test_written_words_are_read_back():
             words,
             [],
         )
+
+
+@pytest.mark.parametrize("plain_lines", [0, 10_000])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Küche", "cp1252"),
+        ("停车场", "gbk"),
+        *((text, "utf-8") for text in ("€5", "Öl", "ÀÉÎÕÜ", "charset=gbk 出口")),
+        *(("à côté 😀", encoding) for encoding in ("utf-16", "utf-16-be", "utf-32", "utf-32-le")),
+    ],
+)
+def test_a_word_keeps_its_letters_wherever_it_stands(text, encoding, plain_lines):
+    words = read((f"{QUAD},plain\n" * plain_lines + f"{QUAD},{text}\n").encode(encoding))[0]
+    assert (len(words), words[-1][2]) == (plain_lines + 1, text)
+
+
+def test_a_long_file_is_not_cut_within_a_character():
+    for shift in range(3):
+        assert read(("\n" * shift + f"{QUAD},{'出口' * 500}\n" * 100).encode())[0][-1][2] == "出口" * 500

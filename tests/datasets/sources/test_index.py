@@ -6,8 +6,7 @@ import numpy as np
 from psenet.configs.schema import Source
 from psenet.datasets.records import Instance
 from psenet.datasets.sources import open_source
-from psenet.datasets.sources.cache import MIN_CACHED_BYTES
-from psenet.datasets.sources.index import IndexWriter, LabelIndex, Labels
+from psenet.datasets.sources.index import MIN_CACHED_BYTES, IndexWriter, LabelIndex, Labels
 from tests.label_files import write_image
 
 

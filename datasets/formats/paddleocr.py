@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from psenet.datasets.files import File
-from psenet.datasets.formats.documents import values
+from psenet.datasets.formats.json_values import member, parse_each, parse_json, polygon_of, text_of
 from psenet.datasets.formats.labels import IGNORED_TEXT, Format, LabelError, Reading, gather, image_path
 from psenet.datasets.formats.text import parse_lines, read_start, unquote
 from psenet.datasets.problems import Problem
@@ -25,19 +25,17 @@ def _read(file: File) -> Reading:
             yield parsed
         else:
             line, (image, words) = parsed
-            yield from gather(image, values.parse_each(words, _parse_word, "words", file, line), file, line)
+            yield from gather(image, parse_each(words, _parse_word, "words", file, line), file, line)
 
 
 def _parse_line(line: str) -> tuple[str, list[Any]]:
     if not (start := _WORDS_START.search(line)):
         raise LabelError("expected an image's path, a tab and a JSON list")
-    return image_path(unquote(line[: start.start()].rstrip(",; "))), values.parse_json(
-        unquote(line[start.start() + 1 :])
-    )
+    return image_path(unquote(line[: start.start()].rstrip(",; "))), parse_json(unquote(line[start.start() + 1 :]))
 
 
 def _parse_word(word: Any) -> Instance:
-    polygon, text = values.polygon_of(values.member(word, "points")), values.text_of(word, "transcription")
+    polygon, text = polygon_of(member(word, "points")), text_of(word, "transcription")
     return Instance(polygon, text == IGNORED_TEXT, text)  # PPOCRLabel's "difficult" is about recognition
 
 

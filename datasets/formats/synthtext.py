@@ -3,9 +3,9 @@
 from typing import Any
 
 from psenet.datasets.files import File
-from psenet.datasets.formats.documents.values import parse_each
+from psenet.datasets.formats.json_values import parse_each
 from psenet.datasets.formats.labels import Format, LabelError, Reading, gather, image_path, to_polygon
-from psenet.datasets.formats.matlab.variables import numbers_in, read_variables, strings_in
+from psenet.datasets.formats.matlab import numbers_in, read_variables, strings_in
 from psenet.datasets.limits import MAX_INSTANCES
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance

@@ -3,8 +3,7 @@
 import numpy as np
 
 from psenet.datasets.formats.labels import LabelError, shown, to_polygon
-from psenet.datasets.formats.lines.fields import leading_numbers, numbers_and_rest, split_fields
-from psenet.datasets.formats.lines.format import line_format
+from psenet.datasets.formats.lines import leading_numbers, line_format, numbers_and_rest, split_fields
 from psenet.datasets.records import Instance
 
 _SLACK_PIXELS = 3

@@ -2,11 +2,10 @@
 
 import re
 
+from psenet.datasets.formats import ctw1500
 from psenet.datasets.formats.labels import IGNORED_TEXT, LabelError, to_polygon
-from psenet.datasets.formats.lines import ctw1500
-from psenet.datasets.formats.lines.fields import GROUPED_NUMBER, leading_numbers, separator_of, split_fields
-from psenet.datasets.formats.lines.format import line_format
-from psenet.datasets.formats.lines.mlt import names_a_script
+from psenet.datasets.formats.lines import GROUPED_NUMBER, leading_numbers, line_format, separator_of, split_fields
+from psenet.datasets.formats.mlt import names_a_script
 from psenet.datasets.formats.text import unquote
 from psenet.datasets.limits import MAX_POINTS
 from psenet.datasets.records import Instance

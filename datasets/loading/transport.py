@@ -1,7 +1,7 @@
 """Wraps a batch, or the failure to make it, for its way through `paddle.io.DataLoader`.
 
 Left alone, Paddle hangs on an exception, ends the epoch at a batch with no array, dies on an empty array,
-and reads uint16 as bfloat16. A parcel always has an array, and hides from Paddle all that it would mishandle.
+and reads uint16 as bfloat16. A packed batch always has an array, and hides all that Paddle would mishandle.
 """
 
 from collections.abc import Callable, Mapping
@@ -70,9 +70,9 @@ def pack(batch: Any) -> list[Any]:
     return [_Layout(_map_leaves(take, batch)), arrays]
 
 
-def unpack(parcel: list[Any]) -> Any:
-    """The batch with tensors for arrays. Raises the failure if that is what the parcel holds."""
-    layout, tensors = parcel
+def unpack(packed: list[Any]) -> Any:
+    """The batch with tensors for arrays. Raises the failure if that is what was packed."""
+    layout, tensors = packed
     if isinstance(fault := layout.content, Fault):
         raise fault.kind(fault.message) from (MemoryError() if fault.out_of_memory else None)
 

@@ -3,7 +3,16 @@
 from typing import Any
 
 from psenet.datasets.files import File
-from psenet.datasets.formats.documents import values
+from psenet.datasets.formats.json_values import (
+    box_of,
+    flag_of,
+    has_key,
+    member,
+    parse_each,
+    parse_json,
+    polygon_of,
+    text_of,
+)
 from psenet.datasets.formats.labels import IGNORED_TEXT, Format, Reading, box, gather, image_path
 from psenet.datasets.formats.text import read_text
 from psenet.datasets.problems import Problem
@@ -11,26 +20,24 @@ from psenet.datasets.records import Instance
 
 
 def _read(file: File) -> Reading:
-    images = values.member(values.parse_json(read_text(file)), "data_list", list)
-    for position, parsed in enumerate(values.parse_each(images, _parse_image, "data_list", file)):
+    images = member(parse_json(read_text(file)), "data_list", list)
+    for position, parsed in enumerate(parse_each(images, _parse_image, "data_list", file)):
         if isinstance(parsed, Problem):
             yield parsed
         else:
             image, words = parsed
-            yield from gather(
-                image, values.parse_each(words, _parse_word, f"data_list[{position}].instances", file), file
-            )
+            yield from gather(image, parse_each(words, _parse_word, f"data_list[{position}].instances", file), file)
 
 
 def _parse_image(image: Any) -> tuple[str, list[Any]]:
-    return image_path(values.member(image, "img_path")), values.member(image, "instances", list)
+    return image_path(member(image, "img_path")), member(image, "instances", list)
 
 
 def _parse_word(word: Any) -> Instance:
     has_only_box = isinstance(word, dict) and "bbox" in word and not word.get("polygon")
-    polygon = box(*values.box_of(word)) if has_only_box else values.polygon_of(values.member(word, "polygon"))
-    text = values.text_of(word, "text")
-    return Instance(polygon, values.flag_of(word, "ignore") or text == IGNORED_TEXT, text)
+    polygon = box(*box_of(word)) if has_only_box else polygon_of(member(word, "polygon"))
+    text = text_of(word, "text")
+    return Instance(polygon, flag_of(word, "ignore") or text == IGNORED_TEXT, text)
 
 
 FORMAT = Format(
@@ -39,6 +46,6 @@ FORMAT = Format(
     looks_like="one JSON file with data_list",
     suffixes=(".json",),
     per_image=False,
-    recognises=values.has_key("data_list"),
+    recognises=has_key("data_list"),
     read=_read,
 )

@@ -1,8 +1,7 @@
 """MLT: as ICDAR 2015, with the name of a script before the text."""
 
 from psenet.datasets.formats.labels import IGNORED_TEXT, to_polygon
-from psenet.datasets.formats.lines.fields import numbers_and_rest, separator_of, split_fields
-from psenet.datasets.formats.lines.format import line_format
+from psenet.datasets.formats.lines import line_format, numbers_and_rest, separator_of, split_fields
 from psenet.datasets.formats.text import unquote
 from psenet.datasets.records import Instance
 

@@ -3,9 +3,8 @@
 import re
 
 from psenet.datasets.formats.labels import IGNORED_TEXT, to_polygon
-from psenet.datasets.formats.lines.fields import GROUPED_NUMBER, leading_numbers, numbers_and_rest, separator_of
-from psenet.datasets.formats.lines.format import line_format
-from psenet.datasets.formats.lines.mlt import names_a_script
+from psenet.datasets.formats.lines import GROUPED_NUMBER, leading_numbers, line_format, numbers_and_rest, separator_of
+from psenet.datasets.formats.mlt import names_a_script
 from psenet.datasets.formats.text import unquote
 from psenet.datasets.records import Instance
 

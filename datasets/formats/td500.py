@@ -3,8 +3,7 @@
 import numpy as np
 
 from psenet.datasets.formats.labels import LabelError, box, shown, to_polygon
-from psenet.datasets.formats.lines.fields import numbers_and_rest
-from psenet.datasets.formats.lines.format import line_format
+from psenet.datasets.formats.lines import line_format, numbers_and_rest
 from psenet.datasets.records import Instance
 
 

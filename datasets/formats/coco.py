@@ -3,7 +3,16 @@
 from typing import Any
 
 from psenet.datasets.files import File
-from psenet.datasets.formats.documents import values
+from psenet.datasets.formats.json_values import (
+    box_of,
+    flag_of,
+    has_key,
+    member,
+    parse_each,
+    parse_json,
+    polygon_of,
+    text_of,
+)
 from psenet.datasets.formats.labels import IGNORED_TEXT, Format, LabelError, Reading, box, gather, image_path, shown
 from psenet.datasets.formats.text import read_text
 from psenet.datasets.problems import Problem
@@ -11,18 +20,18 @@ from psenet.datasets.records import Instance
 
 
 def _read(file: File) -> Reading:
-    document = values.parse_json(read_text(file))
-    images, annotations = values.member(document, "images", list), values.member(document, "annotations", list)
+    document = parse_json(read_text(file))
+    images, annotations = member(document, "images", list), member(document, "annotations", list)
     paths: dict[str, str] = {}
-    for image in values.parse_each(images, _parse_image, "images", file):
+    for image in parse_each(images, _parse_image, "images", file):
         if isinstance(image, Problem):
             yield image
         elif paths.setdefault(*image) != image[1]:
             raise LabelError(f"{paths[image[0]]} and {image[1]} both have the id {image[0]}")
 
     words: dict[str, list[Instance | Problem]] = {image_id: [] for image_id in paths}
-    for position, parsed in enumerate(values.parse_each(annotations, _parse_words, "annotations", file)):
-        image_id = values.text_of(annotations[position], "image_id") if isinstance(annotations[position], dict) else ""
+    for position, parsed in enumerate(parse_each(annotations, _parse_words, "annotations", file)):
+        image_id = text_of(annotations[position], "image_id") if isinstance(annotations[position], dict) else ""
         if image_id in words:
             words[image_id] += [parsed] if isinstance(parsed, Problem) else parsed
         else:
@@ -33,21 +42,21 @@ def _read(file: File) -> Reading:
 
 
 def _parse_image(image: Any) -> tuple[str, str]:
-    return str(values.member(image, "id")), image_path(values.member(image, "file_name"))
+    return str(member(image, "id")), image_path(member(image, "file_name"))
 
 
 def _parse_words(annotation: Any) -> list[Instance]:
     """A word for each part of the segmentation. A run-length mask, as crowds have, stands for its box."""
-    values.member(annotation, "image_id")
+    member(annotation, "image_id")
     parts = annotation.get("segmentation")
     if isinstance(parts, list) and any(parts):
         is_one_polygon = not isinstance(parts[0], list) or len(parts[0]) == 2 < len(parts)
-        polygons = [values.polygon_of(part) for part in ([parts] if is_one_polygon else parts)]
+        polygons = [polygon_of(part) for part in ([parts] if is_one_polygon else parts)]
     else:
-        x, y, width, height = values.box_of(annotation)
+        x, y, width, height = box_of(annotation)
         polygons = [box(x, y, x + width, y + height)]
-    text = values.text_of(annotation, "transcription", "text", "utf8_string")
-    ignore = values.flag_of(annotation, "iscrowd") or values.flag_of(annotation, "ignore") or text == IGNORED_TEXT
+    text = text_of(annotation, "transcription", "text", "utf8_string")
+    ignore = flag_of(annotation, "iscrowd") or flag_of(annotation, "ignore") or text == IGNORED_TEXT
     return [Instance(polygon, ignore, text) for polygon in polygons]
 
 
@@ -57,6 +66,6 @@ FORMAT = Format(
     looks_like="one JSON file with images and annotations",
     suffixes=(".json",),
     per_image=False,
-    recognises=values.has_key("file_name", "image_id"),
+    recognises=has_key("file_name", "image_id"),
     read=_read,
 )

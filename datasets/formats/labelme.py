@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psenet.datasets.files import File
-from psenet.datasets.formats.documents import values
+from psenet.datasets.formats.json_values import has_key, member, parse_each, parse_json, polygon_of, text_of
 from psenet.datasets.formats.labels import (
     IGNORED_TEXT,
     Format,
@@ -23,24 +23,24 @@ from psenet.datasets.formats.text import read_text
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
 
-_recognises = values.has_key("shapes", "imagePath", "imageData")
+_recognises = has_key("shapes", "imagePath", "imageData")
 #: Points and lines have no area. They are kept as they are, for the checker to report.
 _OUTLINES = ("polygon", "oriented_rectangle", "rotation", "linestrip", "line", "point", "points")
 _CIRCLE = np.exp(2j * np.pi * np.arange(16) / 16).view(float).reshape(-1, 2)
 
 
 def _read(file: File) -> Reading:
-    document = values.parse_json(read_text(file))
+    document = parse_json(read_text(file))
     if not _recognises(file) and not (isinstance(document, dict) and "shapes" in document):
         yield Problem(file.place, None, "it has no 'shapes', so the file is passed over.", fatal=False)
         return
-    shapes = values.member(document, "shapes", list)
+    shapes = member(document, "shapes", list)
     image = image_path(document["imagePath"]) if document.get("imagePath") else os.path.splitext(file.name)[0]
-    yield from gather(image, values.parse_each(shapes, _parse_shape, "shapes", file), file)
+    yield from gather(image, parse_each(shapes, _parse_shape, "shapes", file), file)
 
 
 def _parse_shape(shape: Any) -> Instance:
-    points, text = values.polygon_of(values.member(shape, "points")), values.text_of(shape, "label")
+    points, text = polygon_of(member(shape, "points")), text_of(shape, "label")
     return Instance(_outline(points, shape.get("shape_type") or "polygon"), text == IGNORED_TEXT, text)
 
 

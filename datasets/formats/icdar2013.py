@@ -1,8 +1,7 @@
 """ICDAR 2013: a line `left top right bottom "TEXT"` for each word, with or without commas."""
 
 from psenet.datasets.formats.labels import IGNORED_TEXT, box
-from psenet.datasets.formats.lines.fields import leading_numbers, numbers_and_rest, split_fields
-from psenet.datasets.formats.lines.format import line_format
+from psenet.datasets.formats.lines import leading_numbers, line_format, numbers_and_rest, split_fields
 from psenet.datasets.formats.text import unquote
 from psenet.datasets.records import Instance
 

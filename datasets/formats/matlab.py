@@ -1,4 +1,4 @@
-"""Checks how a MATLAB file is built. SciPy's reader trusts that, and a damaged file crashes the whole process.
+"""Reads the variables of a MATLAB file, after checking its structure: a damaged one crashes SciPy's whole process.
 
 After a header, the file is a series of elements, each a type, a size and data. An array is an element that holds
 elements: its flags, its shape, its name, and then its values or, for a cell array, further arrays.
@@ -8,8 +8,14 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from psenet.datasets.formats.labels import LabelError
+import numpy as np
+from numpy.typing import NDArray
+
+from psenet.datasets.files import File
+from psenet.datasets.formats.labels import LabelError, shown
+from psenet.datasets.formats.text import open_document
 from psenet.datasets.limits import MAX_DOCUMENT_BYTES
 
 _HEADER_BYTES = 128
@@ -21,7 +27,33 @@ _COMPLEX_FLAG = 0x800
 _MAX_DEPTH = 8
 
 
-def check_structure(data: bytes, names: Sequence[str]) -> None:
+def read_variables(file: File, *names: str) -> list[NDArray[Any]]:
+    from scipy.io import loadmat  # slow to import, and few data sets need it
+
+    with open_document(file) as stream:
+        _check_structure(stream.read(), names)
+        stream.seek(0)
+        try:
+            found = loadmat(stream, variable_names=names)
+        except Exception as error:  # SciPy has no one error for a damaged file
+            raise LabelError(f"expected a whole MATLAB file, found {shown(error)}") from error
+    for name in names:
+        if not isinstance(found.get(name), np.ndarray):
+            raise LabelError(f"expected an array named {name}, found none")
+    return [found[name] for name in names]
+
+
+def numbers_in(cell: Any) -> NDArray[Any]:
+    if not isinstance(cell, np.ndarray) or cell.dtype.kind not in "iuf":
+        raise LabelError(f"expected numbers, found {shown(cell)}")
+    return cell
+
+
+def strings_in(cell: Any) -> list[str]:
+    return [str(item) for item in np.ravel(cell)]
+
+
+def _check_structure(data: bytes, names: Sequence[str]) -> None:
     """The variables with these names must be whole, and hold only cells, text and real numbers."""
     order = _BYTE_ORDERS.get(data[_HEADER_BYTES - 4 : _HEADER_BYTES])
     if order is None:

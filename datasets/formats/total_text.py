@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from psenet.datasets.files import File
-from psenet.datasets.formats.documents.values import parse_each
+from psenet.datasets.formats.json_values import parse_each
 from psenet.datasets.formats.labels import IGNORED_TEXT, Format, LabelError, Reading, gather, named_image, to_polygon
-from psenet.datasets.formats.matlab.variables import numbers_in, read_variables, strings_in
+from psenet.datasets.formats.matlab import numbers_in, read_variables, strings_in
 from psenet.datasets.records import Instance
 
 
