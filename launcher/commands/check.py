@@ -27,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     from psenet.datasets.checking import batch_shortfall, check_fully
     from psenet.datasets.loading.order import SampleOrder
     from psenet.datasets.problems import Problem
+    from psenet.datasets.transforms import prepare
     from psenet.launcher.detection.drawing import draw_samples
 
     if arguments.samples < 1:
@@ -39,8 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
     if train := reports[0].records:
         if shortfall := batch_shortfall(SampleOrder(len(train), data.batch_size, seed, train.weights())):
             reports[0].problems.append(Problem(arguments.source, None, shortfall))
+        section = prepare(data.train)
         if arguments.draw:
-            drawn = draw_samples(train, data.train, seed, arguments.draw, arguments.samples)
+            drawn = draw_samples(train, section, seed, arguments.draw, arguments.samples)
             notify(f"Drew {drawn:,} samples in {arguments.draw}: words are green, and ignored text is red.")
     (_print_json if arguments.json else _print_text)(reports)
     return InputError.exit_code if any(problem.fatal for report in reports for problem in report.problems) else 0

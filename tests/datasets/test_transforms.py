@@ -248,3 +248,8 @@ def test_our_key_is_checked_once_the_class_is_known():
     config = psenet.load_config(TINY, {"data.train": {"type": TakesScale, "scale": "", "rotate": "much"}})
     with pytest.raises(ConfigError, match=r"data\.train\.rotate is 'much'"):
         prepare(config.data.train)
+
+
+def test_check_refuses_a_transform_that_training_would(python):
+    output = python("-m", "psenet", "check", TINY, "-o", "data.train.transforms=nowhere:blur").finish(2)
+    assert "importing nowhere:blur" in output
