@@ -1,17 +1,28 @@
 """Backbones map images (N, 3, H, W) to four feature maps, at strides 4, 8, 16 and 32.
 
-Each lists its `parts` in order: the stem and the four stages.
+Their `parts` are the stem and the four stages, in order. A user's class needs them only for `freeze_stages`.
 """
 
+import contextlib
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import paddle
 from paddle import nn
 from paddle.nn import functional as F
+from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from psenet.configs.schema import STAGE_CHANNELS, BackboneConfig
+from psenet.errors import ConfigError
 from psenet.models.ops.batch_norm import freeze
 from psenet.models.ops.layers import Conv, ConvBlock, FoldableNorm, ReLU, ResNetConv
+from psenet.system.user_code import check_arguments, describe_exception, import_subclass
+
+_STRIDES = (4, 8, 16, 32)
+_PARTS = 5
+#: Of the images on which a user's backbone shows its maps.
+_TRIAL_SHAPE = (1, 3, 128, 160)
 
 
 def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
@@ -122,10 +133,73 @@ class Tiny(nn.Layer):
 
 def build_backbone(config: BackboneConfig) -> tuple[nn.Layer, tuple[int, ...]]:
     """The backbone, and the channels of its four maps."""
-    return Tiny() if config.type == "tiny" else ResNet(config), config.channels
+    if not config.is_custom:
+        return Tiny() if config.type == "tiny" else ResNet(config), config.channels
+    kind = import_subclass(config.type, "model.backbone.type", nn.Layer, "paddle.nn.Layer")
+    arguments = dict(config.arguments)
+    check_arguments(kind, arguments, config.type, "model.backbone")
+    try:
+        with _real_weights():
+            backbone = kind(**arguments)
+            maps = _try_out(backbone)
+    except Exception as error:
+        raise ConfigError(
+            f"model.backbone.type: building {config.type} and running it on images of shape {list(_TRIAL_SHAPE)} "
+            f"raised {describe_exception(error)}. Fix the class, or its keys in model.backbone."
+        ) from error
+    return backbone, _channels(maps, config.type)
 
 
 def freeze_stages(model: nn.Layer, count: int) -> None:
     """Freeze the first `count` parts of a detector's backbone."""
-    for part in model.backbone.parts()[:count]:
-        freeze(part)
+    backbone = model.backbone
+    if count == _PARTS:
+        freeze(backbone)
+    elif count:
+        parts = backbone.parts() if hasattr(backbone, "parts") else []
+        if len(parts) != _PARTS:
+            raise ConfigError(
+                f"train_cfg.freeze_stages is {count}, but {type(backbone).__name__} does not list its stages. "
+                f"Give it a method `parts` that returns its stem and its four stages, or set the key to 0 or {_PARTS}."
+            )
+        for part in parts[:count]:
+            freeze(part)
+
+
+@contextlib.contextmanager
+def _real_weights() -> Iterator[None]:
+    """Suspend a caller's `paddle.LazyGuard`, under which a layer can neither load weights nor run."""
+    lazy = lazy_init_helper()
+    was_on = lazy.state
+    lazy.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            lazy.enable()
+
+
+def _try_out(backbone: nn.Layer) -> Any:
+    """Run it in eval mode, which leaves its statistics alone. Each layer then gets its own mode back."""
+    modes = [(layer, layer.training) for layer in backbone.sublayers(include_self=True)]
+    for layer, _ in modes:
+        layer.training = False
+    with paddle.no_grad():
+        maps = backbone(paddle.zeros(_TRIAL_SHAPE))
+    for layer, training in modes:
+        layer.training = training
+    return maps
+
+
+def _channels(maps: Any, name: str) -> tuple[int, ...]:
+    items = maps if isinstance(maps, list | tuple) else [maps]
+    shapes = [list(item.shape) if isinstance(item, paddle.Tensor) else type(item).__name__ for item in items]
+    batch, _, height, width = _TRIAL_SHAPE
+    sizes = [[height // stride, width // stride] for stride in _STRIDES]
+    if [shape[2:] for shape in shapes] != sizes:
+        raise ConfigError(
+            f"model.backbone.type: for images of shape {list(_TRIAL_SHAPE)}, {name} returns "
+            f"{', '.join(map(str, shapes)) or 'nothing'}. Return a list of four maps, at strides 4, 8, 16 and 32: "
+            f"{', '.join(f'[{batch}, C, {rows}, {columns}]' for rows, columns in sizes)}, with any channels C."
+        )
+    return tuple(item.shape[1] for item in items)

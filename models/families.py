@@ -49,8 +49,9 @@ class Family(Protocol):
         """The words in one image's logits (maps, h, w). The network saw the image resized to `input_size`."""
 
 
-_FAMILIES: dict[str, Family] = {"PSENet": PSE()}
+#: By `model.type`.
+FAMILIES: dict[str, Family] = {"PSENet": PSE()}
 
 
 def family_of(config: ModelConfig) -> Family:
-    return _FAMILIES[config.type]
+    return FAMILIES[config.type]

@@ -15,14 +15,15 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 SCALE = (1 / (255 * np.array(IMAGENET_STD))).astype(np.float32).reshape(3, 1, 1)
 OFFSET = (-np.array(IMAGENET_MEAN) / IMAGENET_STD).astype(np.float32).reshape(3, 1, 1)
 
-_COARSEST_STRIDE = 32
+#: The stride of a backbone's coarsest map.
+GRID = 32
 
 
 def resize_for_test(image: np.ndarray, short_size: int) -> np.ndarray:
     """Scale a uint8 (H, W, 3) image's short side to `short_size`, and stretch both up to a multiple of 32."""
     scale = short_size / min(image.shape[:2])
     height, width = (int(side * scale + 0.5) for side in image.shape[:2])
-    return cv2.resize(image, (width + -width % _COARSEST_STRIDE, height + -height % _COARSEST_STRIDE))
+    return cv2.resize(image, (width + -width % GRID, height + -height % GRID))
 
 
 def to_input(image: np.ndarray) -> np.ndarray:

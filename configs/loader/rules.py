@@ -126,12 +126,19 @@ def _check_training(options: TrainConfig, draft: Draft) -> None:
 
 def _check_model(config: Config, draft: Draft) -> None:
     backbone, neck, head = config.model.backbone, config.model.neck, config.model.detection_head
-    channels = backbone.channels
-    if neck.in_channels not in (None, channels, STAGE_CHANNELS[backbone.type]):
+    if backbone.is_custom:
+        check_arguments(backbone.arguments, "model.backbone", draft)
+        if backbone.pretrained is True:
+            raise draft.error(
+                "model.backbone.pretrained",
+                f"model.backbone.pretrained is True, but psenet has no ImageNet weights for {backbone.type}. "
+                "Set it to a file of that class's weights, or to False.",
+            )
+    elif neck.in_channels not in (None, backbone.channels, STAGE_CHANNELS[backbone.type]):
         raise draft.error(
             "model.neck.in_channels",
             f"model.neck.in_channels is {list(neck.in_channels or ())}, but {backbone.type} gives "
-            f"{list(channels)}. Set it to that, or to None.",
+            f"{list(backbone.channels)}. Set it to that, or to None.",
         )
     if head.in_channels % 4:
         raise draft.error(

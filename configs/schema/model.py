@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from psenet.configs.schema.training import Fraction, NonNegative, PositiveInt, Range
+from psenet.configs.schema.training import Arguments, Fraction, ImportName, NonNegative, PositiveInt, Range
 
 MapCount = Annotated[int, Range("from 2 to 32", lambda value: 2 <= value <= 32)]
 
@@ -20,16 +20,22 @@ THIN_CHANNELS = 96
 
 @dataclass(frozen=True, kw_only=True)
 class BackboneConfig:
-    type: Literal["tiny", "resnet18", "resnet34", "resnet50", "resnet101"]
+    type: Literal["tiny", "resnet18", "resnet34", "resnet50", "resnet101"] | ImportName
     stem: Literal["deep", "classic"] = "deep"
     #: `thin` puts one narrow block in the place of a ResNet's last stage, which holds most of its weights.
     last_stage: Literal["full", "thin"] = "full"
     #: True for ImageNet weights, or the name of a Hugging Face repository, or a file.
     pretrained: bool | str = False
+    #: The section's other keys, for the constructor of a user's class.
+    arguments: Arguments = ()
+
+    @property
+    def is_custom(self) -> bool:
+        return self.type not in STAGE_CHANNELS
 
     @property
     def channels(self) -> tuple[int, ...]:
-        """Of the four stages."""
+        """Of a built-in backbone's four stages."""
         full = STAGE_CHANNELS[self.type]
         return (*full[:3], THIN_CHANNELS) if self.last_stage == "thin" and self.type != "tiny" else full
 

@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from psenet.launcher.inference.inputs import find_images, predict_files
     from psenet.launcher.inference.loading import load_model
-    from psenet.launcher.inference.scaling import check_short_size
+    from psenet.launcher.inference.predictor import check_short_size
 
     if arguments.short_size is not None:
         check_short_size(arguments.short_size, "--short-size")

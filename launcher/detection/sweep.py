@@ -7,8 +7,8 @@ from typing import NamedTuple
 from psenet.configs.schema import TestConfig
 from psenet.datasets.records import Instance
 from psenet.datasets.scoring import Counts, score_image
-from psenet.launcher.inference.order import in_reading_order
 from psenet.launcher.inference.predictor import Logits
+from psenet.launcher.inference.reading_order import in_reading_order
 
 _SCORES = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.88, 0.9, 0.92, 0.94, 0.96, 0.98)
 _AREAS = (4, 8, 16, 32, 64, 128, 256)

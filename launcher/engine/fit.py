@@ -14,7 +14,7 @@ from psenet.errors import InputError
 from psenet.launcher.engine.job import Request
 from psenet.launcher.engine.preflight import Notify, model_shapes
 from psenet.launcher.engine.sizing import fit_sizes
-from psenet.launcher.inference.saved_model import open_model
+from psenet.launcher.inference.loading import open_model
 from psenet.launcher.runs.checkpoint import Arrays, Checkpoint
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runtime.placement import Placement

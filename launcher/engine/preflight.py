@@ -17,7 +17,7 @@ from psenet.errors import CheckpointError, ConfigError, DataError, InputError
 from psenet.launcher.detection.samples import sample_bytes
 from psenet.launcher.detection.splits import is_test_data
 from psenet.launcher.engine.job import DataFacts
-from psenet.launcher.inference.saved_model import open_model
+from psenet.launcher.inference.loading import open_model
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runtime.placement import Placement, gpu_capability
 from psenet.models.weights.fitting import Shape, fit_weights

@@ -15,8 +15,9 @@ from psenet.launcher.engine.optimizer import Optimizer
 from psenet.launcher.engine.schedule import Position, learning_rate
 from psenet.launcher.runs.checkpoint import State
 from psenet.launcher.runtime.group import Group
+from psenet.models.backbones import freeze_stages
 from psenet.models.ops import tune
-from psenet.models.ops.batch_norm import freeze, freeze_batch_norm, synchronise_batch_norm
+from psenet.models.ops.batch_norm import freeze_batch_norm, synchronise_batch_norm
 from psenet.models.preprocess import normalise
 from psenet.models.pse.loss import pse_loss
 from psenet.models.pse.network import PSENet
@@ -40,8 +41,7 @@ class Trainer:
         self._config, self._group, self._overlap = config, group, overlap
         paddle.seed(options.seed)
         self.model = tune(PSENet(config.model), paddle.get_device().partition(":")[0])
-        for part in self.model.backbone.parts()[: options.freeze_stages]:
-            freeze(part)
+        freeze_stages(self.model, options.freeze_stages)
         if options.freeze_bn:
             freeze_batch_norm(self.model)
         if options.sync_bn and paddle.get_device() != "cpu" and group.size > 1:

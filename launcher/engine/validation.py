@@ -18,8 +18,8 @@ from psenet.launcher.engine.events import Evaluating, Notice
 from psenet.launcher.engine.job import Job
 from psenet.launcher.engine.recorder import Recorder
 from psenet.launcher.engine.schedule import Due, Position, Split
-from psenet.launcher.inference.network import EagerNetwork
 from psenet.launcher.inference.predictor import Predictor
+from psenet.launcher.inference.runtimes import EagerNetwork
 from psenet.launcher.runs import best
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.thresholds import read_thresholds, write_thresholds

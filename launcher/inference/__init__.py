@@ -1,1 +1,9 @@
-"""From weights to polygons and scores. Training-time evaluation takes the same path."""
+"""Running a trained detector.
+
+loading           `load_model` and `open_model`: from a MODEL argument to weights or a graph, with their settings
+runtimes          what runs a network: `EagerNetwork`, Paddle Inference or ONNX Runtime
+predictor         the one path from an image to polygons, which `reading_order` sorts
+detector          that path for other programs, as `psenet.Detector`
+inputs, outputs   the files that `psenet predict` reads and writes
+export            writes a graph, which `export_manifest` describes
+"""

@@ -13,9 +13,7 @@ from psenet.configs.loader import ConfigLike, Overrides
 from psenet.datasets.images import decode_image, read_image
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.inference.loading import Model, load_model
-from psenet.launcher.inference.predictor import Predictor
-from psenet.launcher.inference.scaling import ShortSize, check_short_size
-from psenet.launcher.inference.tiling import Network
+from psenet.launcher.inference.predictor import Network, Predictor, ShortSize, check_short_size
 from psenet.models.families import family_of
 from psenet.models.postprocess import Detection
 

@@ -20,8 +20,8 @@ from psenet.launcher.inference.export_manifest import (
     write_manifest,
 )
 from psenet.launcher.inference.loading import Model, load_model
+from psenet.launcher.inference.predictor import Network
 from psenet.launcher.inference.runtimes import Eager, import_onnxruntime
-from psenet.launcher.inference.tiling import Network
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.models.preprocess import to_input
 from psenet.system import files
@@ -30,6 +30,8 @@ from psenet.system import files
 CHECKED_SIZES = ((96, 352), (320, 224))
 #: As a share of the largest logit. Rounding alone stays far below it.
 _TOLERANCE = 1e-3
+_OPSET = 13
+_LOG_LINES = 10
 _OUR_FILES = {MANIFEST, *(name for layouts in LAYOUTS.values() for layout in layouts for name in layout)}
 
 
@@ -95,11 +97,6 @@ def _test_card(height: int, width: int) -> np.ndarray:
     return card
 
 
-_OPSET = 13
-_LOG_LINES = 10
-_PYRAMID_LEVELS = 4
-
-
 def check_tools(format: str) -> None:
     import_paddle()
     if format != "onnx":
@@ -137,18 +134,19 @@ def write_graph(network: Eager, format: str, folder: Path) -> None:
 
 
 def _trace(network: Eager, format: str, folder: Path, log: Path) -> None:
+    """Runs in a process of its own, since the converters print from C++ and may abort."""
     with log.open("wb") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     import_paddle()
     import paddle
 
-    from psenet.launcher.inference.slicing import SlicedConv
+    from psenet.models.ops import PADDLE_INFERENCE, tune
 
     paddle.set_device("cpu")
     model = network.build()
     if format == "paddle":
-        model.det_head.conv1 = SlicedConv(model.det_head.conv1, _PYRAMID_LEVELS)
+        tune(model, PADDLE_INFERENCE)
     model.eval()
     os.chdir(folder)
     paddle.jit.save(model, "model", [paddle.static.InputSpec([None, 3, None, None], "float32", "images")])

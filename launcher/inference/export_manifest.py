@@ -9,8 +9,8 @@ import psenet
 from psenet.configs.loader import to_plain
 from psenet.configs.schema import Config
 from psenet.errors import CheckpointError
-from psenet.launcher.inference.tiling import GRID, STRIDE
-from psenet.models.preprocess import IMAGENET_MEAN, IMAGENET_STD
+from psenet.models.families import FAMILIES
+from psenet.models.preprocess import GRID, IMAGENET_MEAN, IMAGENET_STD
 from psenet.system import files
 
 FORMAT_VERSION = 1
@@ -23,11 +23,8 @@ LAYOUTS: dict[str, list[tuple[str, ...]]] = {
     "paddle": [(PADDLE_GRAPH, PADDLE_WEIGHTS), (PADDLE_2_GRAPH, PADDLE_WEIGHTS)],
 }
 
-#: These are for programs that run the graph without psenet, which itself knows no other values.
-_FIXED: dict[str, dict[str, Any]] = {
-    "preprocess": {"channels": "RGB", "mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD], "size_multiple": GRID},
-    "postprocess": {"stride": STRIDE},
-}
+#: For programs that run the graph without psenet, which itself knows no other values.
+_PREPROCESS = {"channels": "RGB", "mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD], "size_multiple": GRID}
 _DECODING = ("min_score", "min_area", "kernel_num", "bbox_type")
 _AGAIN = "Copy the whole folder again, or export again."
 
@@ -52,11 +49,15 @@ def write_manifest(folder: Path, format: str, config: Config, short_size: int) -
         "psenet_version": psenet.__version__,
         "format": format,
         "files": {name: files.checksum(folder / name) for name in names},
-        "preprocess": {"short_size": short_size, **_FIXED["preprocess"]},
-        "postprocess": {**decoding, **_FIXED["postprocess"]},
+        "preprocess": {"short_size": short_size, **_PREPROCESS},
+        "postprocess": {**decoding, "stride": FAMILIES[config.model.type].stride},
         "config": plain,
     }
     files.save_text(folder / MANIFEST, json.dumps(content, indent=1, default=str) + "\n")
+
+
+def is_export(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
 
 
 def read_export(folder: Path) -> Export:
@@ -77,7 +78,13 @@ def _parse(content: Any, path: Path) -> Export:
             f"{path}: format_version is {version}, and this psenet reads up to {FORMAT_VERSION}. "
             "Upgrade psenet, or export the run again with this one."
         )
-    for section, values in _FIXED.items():
+    config = content["config"]
+    family = FAMILIES.get(config["model"]["type"])  # loading the config refuses one that is unknown
+    fixed: dict[str, dict[str, Any]] = {
+        "preprocess": _PREPROCESS,
+        "postprocess": {"stride": family.stride} if family else {},
+    }
+    for section, values in fixed.items():
         for key, value in values.items():
             if (found := content[section][key]) != value:
                 raise CheckpointError(f"{path}: {section}.{key} is {found!r}, which cannot change. Set it to {value}.")
@@ -92,7 +99,6 @@ def _parse(content: Any, path: Path) -> Export:
                 f"If you changed the file on purpose, put its SHA-256 into {MANIFEST}."
             )
 
-    config = content["config"]
     config["test_cfg"] |= {key: content["postprocess"][key] for key in _DECODING}
     data = config["data"]
     (data.get("test") or data.get("val") or data["train"])["short_size"] = content["preprocess"]["short_size"]

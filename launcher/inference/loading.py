@@ -7,23 +7,38 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_detector_config
-from psenet.configs.loader.auto import LAST_STAGE, auto_values, size_key, value_at
+from psenet.configs.loader.auto import LAST_STAGE, auto_values, size_key, value_at, with_values
 from psenet.configs.schema import Config
-from psenet.errors import ConfigError
-from psenet.launcher.inference.export_manifest import MANIFEST, read_export
-from psenet.launcher.inference.predictor import Predictor
+from psenet.errors import CheckpointError, ConfigError
+from psenet.launcher.inference.export_manifest import is_export, read_export
+from psenet.launcher.inference.predictor import Predictor, ShortSize
 from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime
-from psenet.launcher.inference.saved_model import open_model
-from psenet.launcher.inference.scaling import ShortSize
-from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runs import best
+from psenet.launcher.runs.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Arrays, Checkpoint
+from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.thresholds import read_thresholds
 from psenet.launcher.runtime.placement import Placement, count_gpus, place, use_device
 from psenet.models.families import family_of
+from psenet.models.weights.files import read_weights
 from psenet.models.weights.fitting import last_stage_of
+from psenet.system import files
 
 _log = logging.getLogger(__name__)
 
 _OWN_DATA = DataOptions()
+_REMEDY = "Give a run folder, an export folder or a .pdparams file."
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    weights: Arrays
+    #: The file that they came from.
+    source: Path
+    #: Plain values, or None for weights that psenet did not train.
+    config: dict[str, Any] | None
+    checksum: str
+    #: The run that wrote them, where that is known.
+    run_folder: Path | None
 
 
 @dataclass(frozen=True)
@@ -67,19 +82,53 @@ def load_model(
     data: DataOptions = _OWN_DATA,
 ) -> Model:
     """`overrides` win over the thresholds stored with a run, and those over the config."""
-    if (model / MANIFEST).is_file():
+    if is_export(model):
         export = read_export(model)
-        loaded = _as_trained(_configure(config or export.config, {}, overrides, data), export.config)
+        loaded = _without_auto(_configure(config or export.config, {}, overrides, data), export.config, {})
         runtime = Onnx(*export.files) if export.format == "onnx" else PaddleInference(*export.files)
         return Model(loaded, export.files[-1], export.checksum, None, runtime)
     saved = open_model(model)
     if not (config or saved.config):
         raise ConfigError(f"{model}: no config is saved with these weights. Give theirs with --config.")
     thresholds = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
-    loaded = _configure(config or saved.config, thresholds, overrides, data)
-    loaded = _as_trained(loaded, saved.config) if saved.config else _as_weights_show(loaded, saved.weights)
+    loaded = _without_auto(_configure(config or saved.config, thresholds, overrides, data), saved.config, saved.weights)
     eager = Eager(loaded.model, saved.weights, saved.source)
     return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
+
+
+def open_model(path: Path) -> SavedModel:
+    """A weights file, or a run folder's best weights, else its latest."""
+    if not path.exists():
+        raise CheckpointError(f"{path}: no such file or folder. {_REMEDY}")
+    if path.is_file():
+        config = _config_beside(path)
+        return SavedModel(read_weights(path), path, config, files.checksum(path), path.parent if config else None)
+    newest = RunFolder(path).newest()
+    if newest is None:
+        raise CheckpointError(f"{path}: there is no {MANIFEST} in that folder. {_REMEDY}")
+    manifest = newest.manifest if isinstance(newest, Checkpoint) else None
+    config = manifest.config if manifest else None
+    if (file := path / best.WEIGHTS).exists():
+        record = best.read_best(path)
+        if record or not (path / best.RECORD).exists():
+            weights = read_weights(file)
+            return SavedModel(weights, file, config, record.checksum if record else files.checksum(file), path)
+        _log.warning(f"{file} does not match its checksum in {best.RECORD}. Using the latest weights.")
+    state = newest.read()
+    name = OPTIMIZER if any(key.endswith("/ema") for key in state.optimizer) else WEIGHTS
+    checksum = manifest.checksums[name] if manifest and manifest.checksums else files.checksum(newest.folder / name)
+    return SavedModel(state.for_inference(), newest.folder / WEIGHTS, config, checksum, path)
+
+
+def _config_beside(weights: Path) -> dict[str, Any] | None:
+    """The config of the run that wrote a file, which its name and place tell."""
+    if weights.name != best.WEIGHTS and not weights.name.startswith("checkpoint"):
+        return None
+    try:
+        newest = RunFolder(weights.parent).newest() if (weights.parent / MANIFEST).exists() else None
+    except CheckpointError:
+        return None
+    return newest.manifest.config if isinstance(newest, Checkpoint) else None
 
 
 def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:
@@ -90,20 +139,19 @@ def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: O
     return load_detector_config(config, _beneath(overrides, settings), data)
 
 
-def _as_trained(config: Config, saved: dict[str, Any]) -> Config:
-    """Give the `auto` keys the values that training chose."""
-    return load_detector_config(config, auto_values(config, load_detector_config(saved))) if config.auto else config
-
-
-def _as_weights_show(config: Config, weights: Arrays) -> Config:
-    """The same for weights with no config beside them. They tell their last stage, but not their scale."""
+def _without_auto(config: Config, trained: dict[str, Any] | None, weights: Arrays) -> Config:
+    """Give the `auto` keys the values that training chose. Bare weights tell their last stage, but not their scale."""
+    if not config.auto:
+        return config
+    if trained:
+        return with_values(config, auto_values(config, load_detector_config(trained)))
     if size_key(config) in config.auto:
         _log.warning(
             f"The config leaves short_size to training, so it defaults to {_short_size(config)}. "
             "Give the one that these weights were trained at with -o data.train.short_size=N."
         )
     shown = {LAST_STAGE: last_stage_of(weights)}
-    return load_detector_config(config, {key: shown.get(key, value_at(config, key)) for key in config.auto})
+    return with_values(config, {key: shown.get(key, value_at(config, key)) for key in config.auto})
 
 
 def _short_size(config: Config) -> int:

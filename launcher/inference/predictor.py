@@ -1,21 +1,45 @@
-"""The one path from an image to polygons."""
+"""The one path from an image to polygons: scale it, run the network on its tiles, and decode the logits."""
 
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import pairwise, product
+from typing import Literal, NamedTuple, TypeVar
 
+import cv2
 import numpy as np
 
 from psenet.configs.schema import TestConfig
-from psenet.launcher.inference.order import in_reading_order
-from psenet.launcher.inference.scaling import ShortSize, rescale
-from psenet.launcher.inference.tiling import Network, compute_logits
+from psenet.errors import ConfigError
+from psenet.launcher.inference.reading_order import in_reading_order
 from psenet.models.families import Family
 from psenet.models.postprocess import Detection, Size
+from psenet.models.preprocess import GRID, resize_for_test, to_input
 from psenet.models.pse import PSE
 
 T = TypeVar("T")
+#: Maps normalised float32 (1, 3, H, W) to logits (1, maps, H / stride, W / stride). H and W are multiples of GRID.
+Network = Callable[[np.ndarray], np.ndarray]
+#: A multiple of every family's stride.
+_CELL = 4
+
+#: One pass takes up to the square of this many pixels, in any shape.
+_TILE = 1280
+#: The context that a tile has on each side of the part that is kept.
+_MARGIN = 128
+
+#: The length to give an image's short side, or `native` to keep its own.
+ShortSize = int | Literal["native"]
+
+_MIN_SHORT_SIZE = 32
+#: Beyond this a tiny image's letters grow larger than any that were trained on.
+_MAX_ZOOM = 4
+#: A strip is a cutting from a picture, and its short side says nothing of the size of its text. It is
+#: enlarged only until its long side is this many times `short_size`.
+_MAX_ASPECT = 4
+#: What decoding, which takes the whole image at once, can do in 4 GB. A 5000x7000 page has 35 million.
+_MAX_PIXELS = 40_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +94,66 @@ class Predictor:
 
     def _run(self, scaled: np.ndarray, image_size: Size) -> Logits:
         return Logits(compute_logits(self.network, scaled), scaled.shape[:2], image_size, self.family)
+
+
+def check_short_size(value: object, place: str) -> None:
+    if value != "native" and not (isinstance(value, int) and value >= _MIN_SHORT_SIZE):
+        raise ConfigError(f"{place} is {value!r}. Set it to {_MIN_SHORT_SIZE} pixels or more, or to 'native'.")
+
+
+def rescale(image: np.ndarray, short_size: ShortSize) -> np.ndarray:
+    """Resize a uint8 (height, width, 3) image for the network. Both sides become multiples of the logits' stride."""
+    height, width = image.shape[:2]
+    short, long = sorted((height, width))
+    zoom = 1.0 if short_size == "native" else min(_MAX_ZOOM, max(1.0, _MAX_ASPECT * short_size / long))
+    scale = min(zoom, math.sqrt(_MAX_PIXELS / (short * long)))
+    if short_size != "native" and short_size / short <= scale:
+        return resize_for_test(image, short_size)
+    # Not stretched to a multiple of 32 as above, which could double the height of a strip's letters.
+    return cv2.resize(image, [math.ceil(side * scale / _CELL) * _CELL for side in (width, height)])
+
+
+class _Span(NamedTuple):
+    """Along one axis, in pixels: what a tile shows the network, and the part of that which is kept."""
+
+    seen: slice
+    kept: slice
+
+
+def compute_logits(network: Network, image: np.ndarray) -> np.ndarray:
+    """Float32 (maps, H / stride, W / stride) for uint8 (H, W, 3) RGB as `rescale` gives it, in bounded memory.
+
+    A large image goes through in overlapping tiles, and each tile gives the logits of its middle. The logits are
+    joined before any word is looked for, so a seam can neither cut a word nor find it twice, however long it is.
+    Tiles start on the grid of the coarsest features, so a pixel's logits differ from those of one big pass only
+    by what lies beyond the margin.
+    """
+    height, width = image.shape[:2]
+    if height % GRID or width % GRID:
+        image = cv2.copyMakeBorder(image, 0, -height % GRID, 0, -width % GRID, cv2.BORDER_REPLICATE)
+    logits = None
+    for row, column in product(_spans(*image.shape[:2]), _spans(*image.shape[1::-1])):
+        seen = image[row.seen, column.seen]
+        tile = network(to_input(seen))[0]
+        stride = len(seen) // tile.shape[1]
+        if logits is None:
+            logits = np.empty((len(tile), image.shape[0] // stride, image.shape[1] // stride), np.float32)
+        middle = tile[:, _cells(row.kept, stride, row.seen.start), _cells(column.kept, stride, column.seen.start)]
+        logits[:, _cells(row.kept, stride), _cells(column.kept, stride)] = middle
+    assert logits is not None
+    return logits[:, : height // stride, : width // stride]
+
+
+def _spans(length: int, across: int) -> list[_Span]:
+    """Even cuts of one axis. The narrower the image is `across` it, the longer its tiles can be."""
+    longest = _TILE**2 // min(across, _TILE) // GRID * GRID
+    count = 1 if length <= longest else math.ceil(length / (longest - 2 * _MARGIN))
+    cuts = [length // GRID * number // count * GRID for number in range(count + 1)]
+    return [_Span(slice(max(start - _MARGIN, 0), stop + _MARGIN), slice(start, stop)) for start, stop in pairwise(cuts)]
+
+
+def _cells(pixels: slice, stride: int, origin: int = 0) -> slice:
+    return slice((pixels.start - origin) // stride, (pixels.stop - origin) // stride)
 
 
 def _one_ahead(items: Iterator[T], thread: Executor) -> Iterator[T]:

@@ -4,20 +4,39 @@ import importlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from psenet.configs.schema import ModelConfig
 from psenet.errors import CheckpointError, InputError
-from psenet.launcher.inference.tiling import Network
+from psenet.launcher.inference.predictor import Network
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runtime.placement import Placement
 from psenet.models.families import family_of
 from psenet.models.weights.fitting import fit_weights
 
+if TYPE_CHECKING:
+    from paddle import nn
+
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _ERRORS_ONLY = 3
+
+
+class EagerNetwork:
+    """Runs a folded and tuned copy of `model`, with the weights that it has now. `model` is left as it is."""
+
+    def __init__(self, model: "nn.Layer", device: str) -> None:
+        from psenet.models.ops import tune
+        from psenet.models.ops.batch_norm import fold_batch_norm
+
+        self._model = tune(fold_batch_norm(model), device)
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        import paddle
+
+        with paddle.no_grad():
+            return self._model(paddle.to_tensor(inputs)).numpy()
 
 
 @dataclass(frozen=True)
@@ -31,12 +50,10 @@ class Eager:
     needs_paddle: ClassVar[bool] = True
 
     def open(self, placement: Placement) -> Network:
-        from psenet.launcher.inference.network import EagerNetwork
-
         return EagerNetwork(self.build(), placement.device)
 
-    def build(self) -> Any:
-        """The plain `nn.Layer`, holding the weights."""
+    def build(self) -> "nn.Layer":
+        """The plain network, holding the weights."""
         model = family_of(self.config).build(self.config)
         tensors = model.state_dict()
         fit = fit_weights({key: tuple(tensor.shape) for key, tensor in tensors.items()}, self.weights, str(self.source))

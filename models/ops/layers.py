@@ -35,6 +35,17 @@ class PyramidConv(Conv):
         return F.conv2d(joined, self.weight, self.bias, padding=1)
 
 
+class SlicedPyramidConv(PyramidConv):
+    """The same, summed over the levels. On a CPU Paddle unfolds an input ninefold: 3.8 GB a tile for 1,024 channels."""
+
+    def forward(self, levels: Sequence[paddle.Tensor]) -> paddle.Tensor:
+        weights = paddle.split(self.weight, len(levels), axis=1)
+        total = F.conv2d(levels[0], weights[0], self.bias, padding=1)
+        for index in range(1, len(levels)):
+            total = total + F.conv2d(upsample_like(levels[index], levels[0]), weights[index], padding=1)
+        return total
+
+
 class FoldableNorm(nn.BatchNorm2D):
     """A BatchNorm that is declared right after its convolution, and is the only reader of that one's output."""
 

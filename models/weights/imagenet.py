@@ -29,9 +29,12 @@ _STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 
 
 def fit_backbone(config: BackboneConfig, shapes: Mapping[str, Shape]) -> Fit:
-    """Fetch what `config.pretrained` names, and fit it to the backbone among a whole PSENet's `shapes`."""
+    """Fetch what `config.pretrained` names, and fit it to the backbone among a whole detector's `shapes`."""
     source, path = _named(config.pretrained) if isinstance(config.pretrained, str) else _default(config)
     wanted = {key: shape for key, shape in shapes.items() if key.startswith(_PREFIX)}
+    if config.is_custom:  # the file has the class's own keys, or those of a whole detector
+        own = {key if key in wanted else _PREFIX + key: array for key, array in read_weights(path).items()}
+        return fit_weights(wanted, own, source)
     weights = _rename(read_weights(path))
     if config.last_stage == "thin" and last_stage_of(weights) == "full":  # a choice, and so no misfit to report
         weights = {key: array for key, array in weights.items() if not key.startswith(f"{_PREFIX}layer4.")}

@@ -14,7 +14,7 @@ from benchmarks.speed.inputs import logits_like, page_logits, unpacked
 from psenet.configs.schema import BackboneConfig, HeadConfig, ModelConfig, TestConfig, TrainData
 from psenet.datasets.records import Instance, Record
 from psenet.launcher.detection import samples as our_samples
-from psenet.launcher.inference.network import EagerNetwork
+from psenet.launcher.inference.runtimes import EagerNetwork
 from psenet.models.pse.decoding import decode
 from psenet.models.pse.loss import pse_loss
 from psenet.models.pse.network import PSENet

@@ -8,7 +8,7 @@ import pytest
 
 import psenet
 from psenet.errors import CheckpointError, NonFiniteError
-from psenet.launcher.inference.saved_model import open_model
+from psenet.launcher.inference.loading import open_model
 from psenet.launcher.runs.best import offer, read_best
 from psenet.launcher.runs.folder import RunFolder
 from psenet.models.pse.network import PSENet

@@ -16,8 +16,8 @@ from benchmarks.speed.inputs import photograph_logits, photographs
 from benchmarks.speed.settings import Measures, Settings
 from benchmarks.speed.trials.decoding import rounds_of
 from psenet.datasets.images import read_image
-from psenet.launcher.inference.network import EagerNetwork
 from psenet.launcher.inference.predictor import Predictor
+from psenet.launcher.inference.runtimes import EagerNetwork
 from psenet.models.pse.network import PSENet
 
 

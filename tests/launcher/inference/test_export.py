@@ -8,12 +8,14 @@ import paddle
 import pytest
 
 import psenet
+from psenet.datasets.sources.generated import GeneratedText
 from psenet.errors import CheckpointError, RunError
 from psenet.launcher.inference.export import compare
 from psenet.launcher.inference.loading import load_model
 from tests.runs import ROOT, snapshot
 
 RUN = ROOT / "tests" / "fixtures" / "run_v1"
+RELEASE = ROOT / "tests" / "fixtures" / "release_76a1568"
 needs_paddle_3 = pytest.mark.skipif(paddle.__version__.startswith("2."), reason="needs Paddle 3")
 needs_converter = pytest.mark.skipif(
     not importlib.util.find_spec("paddle2onnx"), reason="needs paddle2onnx, which has no wheel from Python 3.13 on"
@@ -46,6 +48,15 @@ def test_version_1_exports_still_find_text(command, exported, photos, format):
     assert json.loads(command("evaluate", exported(format), "--data", photos, "--json").out)["hmean"] > 0.7
 
 
+@pytest.mark.parametrize("name", ["run", pytest.param("export_paddle", marks=needs_paddle_3), "export_onnx"])
+def test_a_run_and_the_exports_of_release_76a1568_give_its_logits(name):
+    if name == "export_onnx":
+        pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    model = load_model(RELEASE / name)
+    logits = model.predictor(model.place("cpu")).logits(GeneratedText("val")[0].image)
+    np.testing.assert_allclose(logits.maps[:, ::8, ::8], json.loads((RELEASE / "logits.json").read_text()), atol=2e-5)
+
+
 @pytest.mark.parametrize(
     "broken",
     [lambda x: x * 1.01, lambda x: x * np.nan, lambda x: x[:, :, :96]],
@@ -70,6 +81,7 @@ def test_the_manifests_settings_are_the_ones_in_force(model):
         (lambda content: content.pop("postprocess"), "'postprocess' is missing"),
         (lambda content: content.update(config=[]), "not the JSON that psenet writes"),
         (lambda content: content["preprocess"].update(channels="BGR"), "preprocess.channels is 'BGR'"),
+        (lambda content: content["postprocess"].update(stride=1), "postprocess.stride is 1"),
         (lambda content: content.update(files={"../model.onnx": ""}), "no format 'onnx' with the files"),
         (lambda content: content["files"].update({"model.onnx": "0"}), "model.onnx does not match its checksum"),
     ],
@@ -88,3 +100,9 @@ def test_export_replaces_nothing_unasked_and_never_a_users_file(command, model):
     assert "an export already" in command("export", model, "again", code=2).err
     assert snapshot(model) == before
     assert not Path("again").exists()
+
+
+def test_a_tasks_config_is_refused_as_no_detectors(command):
+    Path("task.yaml").write_text("task: {type: 'digits:Digits'}\ntrain_cfg: {epoch: 1}")
+    refusal = command("export", RUN, "out", "--config", "task.yaml", code=2).err
+    assert "digits:Digits, and this command is for text detectors" in refusal

@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 
 from psenet.configs.schema import TestConfig
-from psenet.launcher.inference.order import in_reading_order
-from psenet.launcher.inference.predictor import Predictor
-from psenet.launcher.inference.scaling import rescale
-from psenet.launcher.inference.tiling import compute_logits
+from psenet.launcher.inference.predictor import Predictor, compute_logits, rescale
+from psenet.launcher.inference.reading_order import in_reading_order
 from psenet.models.postprocess import Detection
 from psenet.models.preprocess import to_input
 
@@ -101,3 +99,10 @@ def test_reading_order_follows_lines_that_slant_and_wobble(degrees):
 def test_a_tall_word_does_not_join_the_lines_beside_it():
     words = [word(0, 0, 40, 56), word(50, 2, 80, 20), word(140, 0, 80, 20), word(50, 32, 80, 20), word(140, 30, 80, 20)]
     assert in_reading_order(words[::-1]) == words
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_tiles_are_joined_at_the_networks_own_stride(stride):
+    image = np.random.default_rng(0).integers(0, 256, (1300, 1412, 3), np.uint8)
+    logits = compute_logits(lambda inputs: inputs[:, :, ::stride, ::stride], image)
+    assert np.array_equal(logits, to_input(image)[0, :, ::stride, ::stride])

@@ -5,8 +5,8 @@ import paddle
 import pytest
 
 from psenet.configs.schema import TestConfig
-from psenet.launcher.inference.network import EagerNetwork
 from psenet.launcher.inference.predictor import Predictor
+from psenet.launcher.inference.runtimes import EagerNetwork
 from tests.models.test_network import assert_close, build, scatter_statistics
 
 

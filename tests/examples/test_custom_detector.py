@@ -1,0 +1,28 @@
+import json
+import shutil
+
+import psenet
+from psenet.datasets.sources.generated import GeneratedText
+from tests.runs import ROOT, Command, manifest
+
+SHORT = ["train_cfg.epoch=1", "data.train.length=16", "data.val.length=1", "data.test.length=1", "data.num_workers=0"]
+
+
+def test_it_trains_resumes_and_predicts_and_its_export_needs_none_of_its_code(tmp_path):
+    def run(*arguments):
+        return Command("-m", "psenet", *arguments, cwd=tmp_path).finish()
+
+    train = ["train", ROOT / "examples" / "custom_detector.py", "--nprocs", 1, "--device", "cpu", "-o", *SHORT]
+    run(*train, "--checkpoint", "run", "--stop-after", 1)
+    run(*train, "--checkpoint", "run", "--resume")
+    config = manifest(tmp_path / "run")["config"]
+    assert config["model"]["backbone"]["width"] == 8
+    assert config["data"]["train"]["transforms"] == ["examples.custom_detector:invert"]
+    assert isinstance(psenet.Detector(tmp_path / "run")(GeneratedText("val")[0].image), list)
+
+    run("export", "run", "shipped")
+    shutil.rmtree(tmp_path / "run")
+    described = tmp_path / "shipped" / "export.json"
+    described.write_text(described.read_text().replace("examples.custom_detector", "trap"))
+    (tmp_path / "trap.py").write_text("raise SystemExit('imported')")
+    assert json.loads(run("evaluate", "shipped", "--json").splitlines()[-1])["images"] == 1
