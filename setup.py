@@ -16,6 +16,6 @@ setup(
             for package in find_namespace_packages(folder, exclude=["*__pycache__"])
         ),
     ],
-    package_data={"psenet": ["py.typed"], "psenet.launcher.reports": ["*.css"]},
+    package_data={"psenet": ["py.typed"], "psenet.launcher.reports": ["*.css", "*.jinja"]},
     include_package_data=False,
 )

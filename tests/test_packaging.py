@@ -113,7 +113,7 @@ def test_the_wheel_holds_every_source_file_and_trains(checkout, python, tmp_path
         archive.extractall(tmp_path / "site")
         names = {Path(name) for name in archive.namelist()}
     assert {"psenet" / path for folder in LAYERS for path in sources(folder)} <= names
-    assert {"psenet" / path for path in sources("launcher", "*.css")} <= names
+    assert {"psenet" / path for kind in ("*.css", "*.jinja") for path in sources("launcher", kind)} <= names
     assert {name.parts[0] for name in names if "dist-info" not in name.parts[0]} == {"psenet"}
     command = python(
         "-m", "psenet", "train", "quickstart", "--stop-after", "1", env={"PYTHONPATH": str(tmp_path / "site")}

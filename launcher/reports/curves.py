@@ -5,19 +5,20 @@ no Chinese glyphs.
 """
 
 import io
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import matplotlib.style
 import numpy as np
+from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
-from numpy.typing import NDArray
 
-from psenet.launcher.reports.history import PALETTE, Run
-from psenet.launcher.reports.markup import Html, note, swatch, tag
+from psenet.launcher.reports.history import PALETTE, Run, Series
+from psenet.launcher.runs.metrics import task_values
 
 #: A longer curve is drawn as the means of this many stretches at most, each long enough to calm the noise.
 MAX_POINTS = 250
@@ -40,75 +41,81 @@ _STYLE = {
     "ytick.major.size": 0,
     "lines.linewidth": 1.5,
 }
+_DETECTOR_NAMES = {"loss_kernel": "kernels", "iou_text": "Text IoU", "iou_kernel": "Kernel IoU"}
 
 
 @dataclass(frozen=True)
-class _Line:
+class Line:
     label: str
     colour: str
-    steps: NDArray[np.float64]
-    values: NDArray[np.float64]
+    series: Series
     #: As matplotlib spells it.
-    style: str = "-"
+    style: str
 
 
-def curves(runs: Sequence[Run]) -> Html:
-    charts = {
-        "Loss": _training(runs, loss="total", loss_text="text", loss_kernel="kernels"),
-        "Hmean": _evaluations(runs),
-        "Learning rate": _training(runs, lr=""),
-        "Images a second": _training(runs, images_per_second=""),
-        "Text IoU in training": _training(runs, iou_text=""),
-        "Kernel IoU in training": _training(runs, iou_kernel=""),
-    }
-    figures = [_chart(title, list(lines), runs) for title, lines in charts.items()]
-    hints = ["The horizontal axis counts steps."]
-    if any(run.restarts for run in runs):
-        hints.append("A dotted line marks a restart.")
-    if any(len(run.columns["step"]) > MAX_POINTS for run in runs):
-        hints.append("Curves are means over stretches of steps, and the shading spans each stretch's values.")
-    return tag("section", tag("h2", "Curves"), note(" ".join(hints)), tag("div", figures, class_="charts"))
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
+    #: None if nothing is recorded yet.
+    svg: Markup | None
 
 
-def _training(runs: Sequence[Run], **labels: str) -> Iterator[_Line]:
-    """One run shows all these columns, and several show the first."""
-    if len(runs) > 1:
-        lines = [(run, next(iter(labels)), run.name, run.colour) for run in runs]
-    else:
-        lines = [(runs[0], *column, colour) for column, colour in zip(labels.items(), PALETTE, strict=False)]
-    for run, key, label, colour in lines:
-        known = np.isfinite(run.columns[key])
-        if known.any():
-            yield _Line(label, colour, run.columns["step"][known], run.columns[key][known])
+def charts(runs: Sequence[Run]) -> list[Chart]:
+    """The loss, the evaluations, the engine's values and the task's others. Runs share the charts of one title."""
+    detectors = all(run.is_detector for run in runs)
+    rate, speed = "Learning rate", "Images a second" if detectors else "Samples a second"
+    evaluated = [_evaluated(run) for run in runs]
+    titles = ["Loss", *(title for plan in evaluated for title in plan), rate, speed]
+    lines: dict[str, list[Line]] = {title: [] for title in titles}
+
+    def add(title: str, run: Run, label: str, series: Series, style: str = "-") -> None:
+        """One run shows all its lines, and several show the first of each."""
+        drawn = lines.setdefault(title, [])
+        if len(runs) == 1:
+            drawn.append(Line(label, PALETTE[len(drawn) % len(PALETTE)], series, style))
+        elif (title, run.name) not in shown:
+            shown.add((title, run.name))
+            split = "" if style == "-" else f" ({label.split()[0]})"
+            drawn.append(Line(run.name + split, run.colour, series, style))
+
+    shown: set[tuple[str, str]] = set()
+    for run, plan in zip(runs, evaluated, strict=True):
+        names = _DETECTOR_NAMES if run.is_detector else {}
+        for key in sorted(run.training, key=lambda key: key != "loss"):
+            if key == "loss":
+                add("Loss", run, "total", run.training[key])
+            elif key.startswith("loss_"):
+                add("Loss", run, names.get(key, key.removeprefix("loss_")), run.training[key])
+            else:
+                add(f"{names.get(key, key)} in training", run, "", run.training[key])
+        for title, key in ((rate, "lr"), (speed, "images_per_second")):
+            if key in run.engine:
+                add(title, run, "", run.engine[key])
+        for title, wanted in plan.items():
+            for split, key in wanted:
+                if rows := run.scores(split, key):
+                    series = np.array([(row["step"], row[key]) for row in rows], float).T
+                    add(title, run, f"{split} {key}", series, "o-" if split == "val" else "D--")
+    return [Chart(title, drawn, _plot(title, drawn, runs) if drawn else None) for title, drawn in lines.items()]
 
 
-def _evaluations(runs: Sequence[Run]) -> Iterator[_Line]:
-    def line(run: Run, split: str, key: str, label: str, colour: str) -> _Line:
-        steps, values = np.array([(row["step"], row[key]) for row in run.scores(split)], float).T
-        return _Line(label, colour, steps, values, "o-" if split == "val" else "D--")
-
-    for run in runs:
-        splits = [split for split in ("val", "test") if run.scores(split)]
-        if len(runs) > 1:
-            yield from (line(run, split, "hmean", f"{run.name} ({split})", run.colour) for split in splits[:1])
-            continue
-        wanted = [(split, key) for split in splits[:1] for key in ("hmean", "precision", "recall")]
-        wanted += [(split, "hmean") for split in splits[1:]]
-        for (split, key), colour in zip(wanted, PALETTE, strict=False):
-            yield line(run, split, key, f"{split} {key}", colour)
+def _evaluated(run: Run) -> dict[str, list[tuple[str, str]]]:
+    """By chart, the split and the key of each line. The run's own metric comes first."""
+    if run.is_detector:
+        main = "val" if run.scores("val", "hmean") else "test"
+        lines = [(main, "hmean"), (main, "precision"), (main, "recall"), ("test", "hmean")]
+        return {"Hmean": list(dict.fromkeys(lines))}
+    keys = dict.fromkeys(itertools.chain.from_iterable(map(task_values, run.evaluations)))
+    ordered = sorted(keys, key=lambda key: key != run.metric)
+    return {f"{key} in evaluation": [("val", key), ("test", key)] for key in ordered}
 
 
-def _chart(title: str, lines: Sequence[_Line], runs: Sequence[Run]) -> Html:
-    legend = tag("span", (swatch(line.colour, line.label) for line in lines if line.label), class_="legend")
-    plot = _plot(title, lines, runs) if lines else tag("p", "Nothing is recorded yet.", class_="empty")
-    return tag("figure", tag("figcaption", tag("h3", title), legend), plot, class_="card")
-
-
-def _plot(title: str, lines: Sequence[_Line], runs: Sequence[Run]) -> Html:
+def _plot(title: str, lines: Sequence[Line], runs: Sequence[Run]) -> Markup:
     # The salt keeps ids apart between charts, and the same from one report to the next.
-    with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": title}]):
+    with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": ascii(title)}]):
         figure = Figure(figsize=(5.6, 2.6))
-        axes = figure.add_axes((0.1, 0.1, 0.87, 0.86))
+        axes = figure.add_axes((0.125, 0.1, 0.845, 0.86))
         for line in reversed(lines):  # the first lies on top
             _draw(axes, line)
         for run in runs:
@@ -116,7 +123,9 @@ def _plot(title: str, lines: Sequence[_Line], runs: Sequence[Run]) -> Html:
             marks = axes.vlines(run.restarts, 0, 1, colour, ":", transform=axes.get_xaxis_transform(), linewidth=1.2)
             marks.set_gid("restarts" if run.restarts else None)
         axes.set_xlim(0, 1.02 * max(1, *(run.step for run in runs)))
-        axes.set_ylim(0, 1.05 * max(line.values.max() for line in lines) or 1)
+        values = np.concatenate([line.series[1] for line in lines])
+        low, high = 1.05 * values.min(initial=0), 1.05 * values.max(initial=0)
+        axes.set_ylim(low, high if low or high else 1)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
@@ -124,8 +133,8 @@ def _plot(title: str, lines: Sequence[_Line], runs: Sequence[Run]) -> Html:
     return _inline(file.getvalue(), title)
 
 
-def _draw(axes: Axes, line: _Line) -> None:
-    steps, values = line.steps, line.values
+def _draw(axes: Axes, line: Line) -> None:
+    steps, values = line.series
     if len(steps) > MAX_POINTS:
         starts = np.linspace(0, len(steps), min(MAX_POINTS, len(steps) // _LEAST_STRETCH), endpoint=False).astype(int)
         lengths = np.diff(starts, append=len(steps))
@@ -136,9 +145,9 @@ def _draw(axes: Axes, line: _Line) -> None:
     axes.plot(steps, values, style, color=line.colour, markersize=4, clip_on=False)
 
 
-def _inline(document: str, title: str) -> Html:
+def _inline(document: str, title: str) -> Markup:
     """Drops the prologue and the metadata, and lets the page set the size and the font."""
     view = document.partition('viewBox="')[2].partition('"')[0]
     drawing = document.partition("</metadata>")[2].rpartition("</svg>")[0]
     drawing = re.sub(r"\s+", " ", re.sub(r"font-family: [^;\"]*;?", "", drawing))
-    return tag("svg", Html(drawing), viewBox=view, role="img", aria_label=title)
+    return Markup('<svg viewBox="{}" role="img" aria-label="{}">{}</svg>').format(view, title, Markup(drawing))

@@ -1,8 +1,9 @@
 """Reads what a run folder holds so far. It takes no lock, and any file may be missing or half written."""
 
+import contextlib
 import itertools
-import math
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,23 +14,27 @@ from numpy.typing import NDArray
 
 from psenet.errors import CheckpointError
 from psenet.launcher.detection.review import Review, read_review
+from psenet.launcher.runs import best
 from psenet.launcher.runs.checkpoint import MANIFEST, Damaged, parse_manifest, read_versioned_json
 from psenet.launcher.runs.flat_config import flat_config
 from psenet.launcher.runs.folder import RunFolder
-from psenet.launcher.runs.metrics import Row, read_rows
+from psenet.launcher.runs.metrics import Row, read_rows, task_values
 
 #: For the runs in turn. They show on light and on dark backgrounds.
 PALETTE = ("#2f7de1", "#e8710a", "#12a37f", "#c2479b", "#8a63d2", "#b8960c", "#1aa5c4", "#d6453d")
-_COLUMNS = ("step", "loss", "loss_text", "loss_kernel", "iou_text", "iou_kernel", "lr", "images_per_second", "seconds")
-_SCORES = ("precision", "recall", "hmean")
+_FROM_THE_ENGINE = ("lr", "images_per_second", "seconds")
+
+#: Two rows: steps, and the finite value at each.
+Series = NDArray[np.float64]
 
 
 @dataclass
 class Run:
     name: str
     colour: str
-    #: A value for each step, which is NaN where its row has none.
-    columns: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    #: By the key in the rows. The first has the task's values, and the second the engine's.
+    training: dict[str, Series] = field(default_factory=dict)
+    engine: dict[str, Series] = field(default_factory=dict)
     evaluations: list[Row] = field(default_factory=list)
     #: The steps after which it was resumed.
     restarts: list[int] = field(default_factory=list)
@@ -37,12 +42,20 @@ class Run:
     config: dict[str, Any] | None = None
     last_step: int | None = None
     step: int = 0
+    stopped_early: bool = False
+    #: The value by which the best weights are chosen.
+    metric: str | None = None
     review: Review | None = None
     #: What could not be read.
     faults: list[str] = field(default_factory=list)
 
-    def scores(self, split: str) -> list[Row]:
-        return [row for row in self.evaluations if row.get("split") == split]
+    @property
+    def is_detector(self) -> bool:
+        return "task.type" not in self.config if self.config else "loss_kernel" in self.training
+
+    def scores(self, split: str, key: str | None) -> list[Row]:
+        """The evaluations of a split that have a finite value for this key."""
+        return [row for row in self.evaluations if row.get("split") == split and _finite(row.get(key or ""))]
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -51,7 +64,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     runs = [Run(name, colour) for name, colour in zip(_names(paths), itertools.cycle(PALETTE))]
     for run, path in zip(runs, paths, strict=True):
-        for read in (_read_metrics, _read_manifest, _read_review):
+        for read in (_read_rows, _read_manifest, _read_metric, _read_review):
             try:
                 read(run, RunFolder(path))
             except Damaged as fault:
@@ -88,21 +101,25 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _read_metrics(run: Run, folder: RunFolder) -> None:
-    values = array("d")  # as dicts, the rows of a long run would take a gigabyte
+def _read_rows(run: Run, folder: RunFolder) -> None:
+    points: dict[str, array] = defaultdict(lambda: array("d"))  # as dicts, a long run's rows would take a gigabyte
     try:
         for row in read_rows(folder.metrics):
             event, run.step = row.get("event"), row["step"]
             if event == "train":
-                values.extend([_number(row.get(key)) for key in _COLUMNS])
-            elif event == "eval" and all(math.isfinite(_number(row.get(key))) for key in _SCORES):
+                run.stopped_early = False
+                for key in (*task_values(row), *_FROM_THE_ENGINE):
+                    if _finite(row.get(key)):
+                        points[key].extend((row["step"], row[key]))
+            elif event == "eval":
+                run.stopped_early |= bool(row.pop("early_stop", False))
                 run.evaluations.append(row)
             elif event == "resume":
                 run.restarts.append(row["step"])
     except OSError as error:
         raise Damaged(f"{folder.metrics} cannot be read ({error.strerror})") from error
-    finally:
-        run.columns = dict(zip(_COLUMNS, np.array(values).reshape(-1, len(_COLUMNS)).T, strict=True))
+    for key, values in points.items():
+        (run.engine if key in _FROM_THE_ENGINE else run.training)[key] = np.array(values).reshape(-1, 2).T
 
 
 def _read_manifest(run: Run, folder: RunFolder) -> None:
@@ -117,9 +134,17 @@ def _read_manifest(run: Run, folder: RunFolder) -> None:
     run.last_step = saved.step + (saved.config["train_cfg"]["epoch"] - saved.epoch) * saved.steps_per_epoch - saved.iter
 
 
+def _read_metric(run: Run, folder: RunFolder) -> None:
+    metric = "hmean" if run.is_detector else (run.config or {}).get("train_cfg.best")
+    with contextlib.suppress(Damaged):  # there is no such file before the first validation
+        metric = read_versioned_json(folder.path / best.RECORD).get("metric", "hmean")
+    run.metric = str(metric).removeprefix("-") if metric else None
+
+
 def _read_review(run: Run, folder: RunFolder) -> None:
     run.review = read_review(folder.review)
 
 
-def _number(value: object) -> float:
-    return value if isinstance(value, int | float) else math.nan
+def _finite(value: object) -> bool:
+    """With room to spare, so that values can be summed and given an axis."""
+    return isinstance(value, int | float) and abs(value) < 1e300

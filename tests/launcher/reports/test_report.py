@@ -67,6 +67,46 @@ def write_rows(folder, steps, ending=""):
     return folder
 
 
+def write_task_run(folder, best="-error", stops_early=False):
+    """As a task's run leaves it, with values of either sign, of any size, and with awkward names."""
+    folder.mkdir(parents=True)
+    rows = []
+    for step in range(1, 41):
+        values = {"loss": 2 / step - 1, "reward": -3e7 / step, "tiny": step * 1e-9, AWKWARD: step % 3}
+        rows.append({"event": "train", "step": step, **values, "lr": 0.01, "images_per_second": 900, "seconds": 2})
+        if step % 10 == 0:
+            values = {"accuracy": step / 50, "error": abs(step - 20) * 1e-5 + 2e-5, "odd": float("nan")}
+            rows.append({"event": "eval", "step": step, "split": "val", **values, "best": step <= 20})
+    rows[-1] |= {"early_stop": True} if stops_early else {}
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "best.json").write_text(json.dumps({"format_version": 1, "step": 20, "metric": best, "value": 2e-5}))
+    config = {"task": {"type": "digits:Digits"}, "data": {"batch_size": 8}, "train_cfg": {"epoch": 9, "best": best}}
+    saved = replace(parse_manifest(manifest(OLD_RUN), folder), config=config, step=40, epoch=4, iter=0)
+    (folder / "checkpoint.json").write_text(replace(saved, steps_per_epoch=10).to_json())
+    return folder
+
+
+def test_a_task_gets_a_curve_for_each_value_and_no_word_about_text(tmp_path, report):
+    page = report(write_task_run(tmp_path / "digits", stops_early=True))
+    assert [html.unescape(title) for title in re.findall('aria-label="([^"]*)"', page)] == [
+        *("Loss", "error in evaluation", "accuracy in evaluation", "Learning rate", "Samples a second"),
+        *("reward in training", "tiny in training", f"{AWKWARD} in training"),
+    ]
+    assert "<img" not in page
+    assert "-3e+07" in re.search('aria-label="reward in training".*?</svg>', page)[0], "the axis goes below 0"
+    text = text_of(page)
+    for part in ("Best validation error", "2e-05 step 20", "40 finished early", "1 min 20 s", "type digits:Digits"):
+        assert part in text
+    assert not re.search(r"hmean|iou|text|image|early_stop", text, re.IGNORECASE)
+
+
+def test_runs_with_different_metrics_each_stand_by_their_own(tmp_path, run, report):
+    text = text_of(report(write_task_run(tmp_path / "a"), write_task_run(tmp_path / "b", "accuracy"), run))
+    for part in ("40 of 90", "2e-05 error, step 20", "0.400 accuracy, step 20", "error in evaluation a (val) b (val)"):
+        assert part in text
+    assert "There are none yet" not in text, "only a detector has pictures to wait for"
+
+
 def test_one_run_shows_curves_restarts_mistakes_and_config(run, report):
     page = report(run)
     for chart in ("Loss", "Hmean", "Learning rate", "Images a second"):
