@@ -82,10 +82,11 @@ def charts(runs: Sequence[Run]) -> list[Chart]:
     shown: set[tuple[str, str]] = set()
     for run, plan in zip(runs, evaluated, strict=True):
         names = _DETECTOR_NAMES if run.is_detector else {}
+        parts = [key for key in run.training if key.startswith("loss_")]
         for key in sorted(run.training, key=lambda key: key != "loss"):
             if key == "loss":
-                add("Loss", run, "total", run.training[key])
-            elif key.startswith("loss_"):
+                add("Loss", run, "total" if parts else "", run.training[key])
+            elif key in parts:
                 add("Loss", run, names.get(key, key.removeprefix("loss_")), run.training[key])
             else:
                 add(f"{names.get(key, key)} in training", run, "", run.training[key])

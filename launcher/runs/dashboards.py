@@ -14,6 +14,7 @@ import logging
 import math
 import os
 import re
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -26,6 +27,7 @@ from PIL import Image
 from psenet.errors import ConfigError
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.metrics import Row, read_rows, task_values
+from psenet.system import files
 
 _log = logging.getLogger(__name__)
 
@@ -241,8 +243,7 @@ class _MLflow:
             self._pause()
 
     def _open_run(self) -> tuple[Any, Any]:
-        local = f"sqlite:///{(self._folder.dashboards.resolve() / 'mlflow.db').as_posix()}"
-        client = self._mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or local)
+        client = self._mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or self._local_store())
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "psenet"
         found = client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else client.create_experiment(name)
@@ -251,6 +252,15 @@ class _MLflow:
             return client, run
         tags = {"psenet.run_id": self._run_id}
         return client, client.create_run(experiment, tags=tags, run_name=self._folder.path.resolve().name)
+
+    def _local_store(self) -> str:
+        """MLflow never opens a database again whose set-up was cut short by a kill, so a new one is made aside."""
+        path = self._folder.dashboards.resolve() / "mlflow.db"
+        if not path.exists():
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as aside:
+                self._mlflow.MlflowClient(_sqlite_uri(Path(aside, path.name))).search_experiments()
+                files.copy(Path(aside, path.name), path)
+        return _sqlite_uri(path)
 
     def _send_settings(self, client: Any, run: Any) -> None:
         """A parameter keeps its first value for ever, so one that a resume changed gets a tag with today's."""
@@ -276,6 +286,14 @@ class _MLflow:
                 f"MLflow is behind: {fault}. The run does not depend on it, and metrics.jsonl has every row. "
                 "Check MLFLOW_TRACKING_URI and the server."
             )
+
+
+def _sqlite_uri(path: Path) -> str:
+    """Quoted only if it must be, since MLflow also makes a folder from the text as it stands."""
+    from sqlalchemy import URL, make_url
+
+    plain, url = f"sqlite:///{path.as_posix()}", URL.create("sqlite", database=path.as_posix())
+    return plain if make_url(plain) == url else str(url)
 
 
 def _mlflow_name(name: str) -> str:

@@ -1,13 +1,20 @@
+import json
+import os
+import queue
 import shutil
+import socket
 import struct
 import sys
+import threading
 
 import pytest
 
 from psenet.datasets.images import decode_image
+from psenet.errors import ConfigError
 from psenet.launcher.commands import main
-from psenet.launcher.runs.dashboards import MAX_STEPS, Dashboards
+from psenet.launcher.runs.dashboards import MAX_STEPS, Dashboards, check_dashboards
 from psenet.launcher.runs.folder import RunFolder
+from psenet.system.logs import messages_to
 from tests.runs import column, train_here
 
 VALIDATED = ("data.val.type=GeneratedText", "data.val.length=2", "train_cfg.eval_every=1")
@@ -99,3 +106,126 @@ def test_overwriting_leaves_nothing_of_the_old_run_to_look_at(tmp_path):
     assert names <= {path.name for path in tmp_path.iterdir()}
     train_here(tmp_path, overwrite=True, stop_after=1)
     assert not names & {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.fixture
+def mlflow(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    return pytest.importorskip("mlflow")
+
+
+@pytest.fixture
+def said():
+    with messages_to((messages := []).append):
+        yield messages
+
+
+def task_row(step):
+    return {"event": "train", "step": step, "loss": 1 / step, "mAP@.5": -1e9, "lr": 0.1, "seconds": 1, "time": step}
+
+
+def log_steps(folder, names, first, last, run_id="one", **settings):
+    """One start of a run of 400 steps, which resumes before `first`."""
+    folder.mkdir(exist_ok=True)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(task_row(step)) + "\n" for step in range(1, first)))
+    dashboards = Dashboards(RunFolder(folder), names, 400, run_id, settings)
+    for step in range(first, last + 1):
+        dashboards.add(task_row(step) | {"time": 1000 + step})
+    dashboards.close()
+
+
+def test_any_value_of_a_task_gets_a_curve(tmp_path):
+    pytest.importorskip("tensorboardX")
+    dashboards = Dashboards(RunFolder(tmp_path), ["tensorboard"], 1, "id", {})
+    dashboards.add(task_row(1))
+    dashboards.add(
+        {"event": "eval", "step": 1, "split": "val", "error": -2, "best": False, "early_stop": True, "time": 0}
+    )
+    dashboards.close()
+    shown = {tag: value for tag, _, value in read_tensorboard(tmp_path)}
+    assert shown == pytest.approx({"train/loss": 1, "train/mAP@.5": -1e9, "train/lr": 0.1, "val/error": -2})
+
+
+def test_mlflow_gets_one_run_with_each_step_once_whatever_a_resume_repeats_or_changes(
+    tmp_path, monkeypatch, mlflow, said
+):
+    from sqlalchemy import URL
+
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    folder = tmp_path / "运行 50%25"
+    log_steps(folder, ["mlflow"], 1, 10, lr=0.1, epoch=5, note="x" * 7000)
+    client = mlflow.MlflowClient(str(URL.create("sqlite", database=(folder / "dashboards/mlflow.db").as_posix())))
+    experiment = client.get_experiment_by_name("psenet").experiment_id
+    assert [run.info.status for run in client.search_runs([experiment])] == ["KILLED"]
+
+    log_steps(folder, ["mlflow"], 6, 12, lr=0.2, epoch=6)  # repeats five steps
+    log_steps(folder, ["mlflow"], 20, 400, lr=0.1, epoch=6, seed=1)  # after a kill that lost seven
+    (run,) = client.search_runs([experiment])
+    losses = sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "train/loss"))
+    assert losses == [(step, 1 / step) for step in range(1, 401)]
+    assert run.data.metrics["train/mAP_.5"] == -1e9
+    assert run.data.params == {"lr": "0.1", "epoch": "5", "seed": "1", "note": "x" * 6000}
+    assert (run.data.tags["changed.epoch"], run.data.tags["changed.lr"]) == ("6", "0.1")
+    assert (run.info.status, run.info.run_name, said) == ("FINISHED", folder.name, [])
+    assert not any(here.iterdir()), "nothing lands in the working folder"
+
+
+def test_training_logs_to_the_store_and_experiment_that_the_environment_names(tmp_path, monkeypatch, mlflow):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{(tmp_path / 'team.db').as_posix()}")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "receipts")
+    options = (*VALIDATED, "train_cfg.dashboards=[mlflow]")
+    train_here(tmp_path / "run", *options, "train_cfg.epoch=1")
+    train_here(tmp_path / "run", *options, "train_cfg.epoch=2", resume=True)
+    log_steps(tmp_path / "other", ["mlflow"], 1, 1)
+
+    client = mlflow.MlflowClient()
+    runs = {
+        run.info.run_name: run for run in client.search_runs([client.get_experiment_by_name("receipts").experiment_id])
+    }
+    assert runs.keys() == {"run", "other"}
+    assert (runs["run"].data.params["train_cfg.epoch"], runs["run"].data.tags["changed.train_cfg.epoch"]) == ("1", "2")
+    assert sorted(point.step for point in client.get_metric_history(runs["run"].info.run_id, "val/hmean")) == [4, 8]
+
+
+def test_a_server_that_never_answers_holds_up_no_step(tmp_path, monkeypatch, mlflow, said):
+    monkeypatch.setattr("psenet.launcher.runs.dashboards.MLFLOW_WAIT_SECONDS", 0)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        dashboards = Dashboards(RunFolder(tmp_path), ["mlflow"], 400, "id", {})
+        with server.accept()[0]:
+            for step in range(1, 401):
+                dashboards.add(task_row(step))
+            dashboards.close()
+    for thread in threading.enumerate():
+        if thread.name == "mlflow":
+            thread.join()
+    assert [message.partition(".")[0] for message in said] == [
+        "MLflow is behind: it was not done 0 s after the run ended"
+    ]
+
+
+def test_mlflow_catches_up_when_its_store_comes_back(tmp_path, monkeypatch, mlflow):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://")
+    with messages_to((said := queue.Queue()).put):
+        dashboards = Dashboards(RunFolder(tmp_path), ["mlflow"], 2, "id", {})
+        dashboards.add(task_row(1))
+        assert "MLflow is behind" in said.get(timeout=60)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{(tmp_path / 'back.db').as_posix()}")
+        dashboards.add(task_row(2))
+        dashboards.close()
+    client = mlflow.MlflowClient()
+    (run,) = client.search_runs([client.get_experiment_by_name("psenet").experiment_id])
+    assert [point.step for point in client.get_metric_history(run.info.run_id, "train/loss")] == [1, 2]
+    assert said.empty()
+
+
+def test_asking_for_mlflow_without_it_gives_the_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    check_dashboards(["tensorboard", "visualdl"])
+    with pytest.raises(ConfigError, match=r"train_cfg.dashboards has mlflow, which is not installed.*\[mlflow\]"):
+        check_dashboards(["mlflow"])
