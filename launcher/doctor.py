@@ -13,11 +13,13 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 import psenet
-from psenet.configs.schema import DataConfig, TrainData
+from psenet.configs.loader import load_detector_config
+from psenet.configs.schema import DataConfig
 from psenet.datasets.loading.plan import Machine, plan_loading
 from psenet.errors import InputError, Interrupted, RunError
 from psenet.launcher.detection.samples import sample_bytes
-from psenet.launcher.runtime.placement import Placement, count_gpus, place
+from psenet.launcher.runtime.accelerators import Placement, count_devices, place
+from psenet.launcher.runtime.node import Work
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.supervisor import Supervisor
 
@@ -38,7 +40,7 @@ def examine() -> Iterator[Finding]:
     yield Finding("ok", "psenet", f"{psenet.__version__}, Python {platform.python_version()}, {platform.platform()}")
     gpus = None
     try:
-        gpus = count_gpus()
+        gpus = count_devices().get("gpu", 0)
         yield from _paddle(gpus)
     except InputError as error:
         yield Finding("FAILED", "Paddle", "not usable", str(error))
@@ -49,14 +51,14 @@ def examine() -> Iterator[Finding]:
         yield _shared_memory(machine.shared_memory)
     yield _disk(Path.cwd())
 
-    placement = place("auto", None, gpus or 0)
-    share = -(-DataConfig.batch_size // placement.ranks) * sample_bytes(TrainData(type="TextDataset"))
+    placement = place("auto", None, visible={"gpu": gpus or 0})
+    share = -(-DataConfig.batch_size // placement.ranks) * sample_bytes(load_detector_config("psenet_r50_ic15_736"))
     plan = plan_loading("auto", machine, ranks=placement.ranks, on_gpu=bool(gpus), batch_bytes=share)
     yield Finding("ok", "Workers", str(plan))
     if sys.platform != "linux":
         yield Finding("note", "Ranks", "Paddle runs only one rank here", "For several, use Linux or WSL 2.")
     elif gpus is not None:
-        yield _two_ranks(place("gpu" if gpus > 1 else "cpu", 2, gpus))
+        yield _two_ranks(place("gpu" if gpus > 1 else "cpu", 2))
 
 
 def _paddle(gpus: int) -> Iterator[Finding]:
@@ -102,7 +104,7 @@ def _two_ranks(placement: Placement) -> Finding:
     backend, start = "NCCL" if placement.device == "gpu" else "gloo", time.monotonic()
     with StopSignals() as signals:
         try:
-            sums = Supervisor(placement=placement, signals=signals, stall_timeout=_DEADLINE_SECONDS).run(_add_up)
+            sums = Supervisor(placement=placement, signals=signals, stall_timeout=_DEADLINE_SECONDS).run(Work(_add_up))
             problem = "" if sums == [3.0, 3.0] else f"1 + 2 gave {sums}"
         except RunError as error:
             problem = str(error)
@@ -121,7 +123,8 @@ def _two_ranks(placement: Placement) -> Finding:
     )
 
 
-def _add_up(link: Any, group: Any) -> float:
+def _add_up(group: Any) -> float:
     import paddle
 
-    return float(group.sum(paddle.full([1], link.rank + 1.0)).item())
+    group.all_reduce(total := paddle.full([1], group.rank + 1.0))
+    return float(total.item())

@@ -1,4 +1,4 @@
-"""Train PSENet text detectors with PaddlePaddle. `__all__` is the whole public API."""
+"""Train text detectors, or any Paddle model. `__all__` is the whole public API."""
 
 import importlib
 import os
@@ -17,22 +17,24 @@ if TYPE_CHECKING:
     from psenet.configs.loader import load_config
     from psenet.configs.schema import Config
     from psenet.datasets.loading.loader import make_loader
-    from psenet.launcher.engine.run import train
+    from psenet.launcher.engine.task import Task
     from psenet.launcher.inference.detector import Detector
-    from psenet.launcher.runtime.general import launch
+    from psenet.launcher.runtime.launch import launch
+    from psenet.launcher.train import train
     from psenet.models.postprocess import Detection
 
-__all__ = ["Config", "Detection", "Detector", "errors", "launch", "load_config", "make_loader", "train"]
+__all__ = ["Config", "Detection", "Detector", "Task", "errors", "launch", "load_config", "make_loader", "train"]
 
 # Imported on first use, so that `psenet --help` does not wait for NumPy or Paddle.
 _HOMES = {
     "Config": "psenet.configs.schema",
     "Detection": "psenet.models.postprocess",
     "Detector": "psenet.launcher.inference.detector",
-    "launch": "psenet.launcher.runtime.general",
+    "Task": "psenet.launcher.engine.task",
+    "launch": "psenet.launcher.runtime.launch",
     "load_config": "psenet.configs.loader",
     "make_loader": "psenet.datasets.loading.loader",
-    "train": "psenet.launcher.engine.run",
+    "train": "psenet.launcher.train",
 }
 
 

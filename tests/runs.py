@@ -1,27 +1,25 @@
 """Ways to run psenet from a test: as a real command, or as one rank inside the test's own process."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 import uuid
-from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 import psenet
 from benchmarks.processes import ROOT, TAG, kill_all, spawned_by, tagged
-from psenet.launcher.engine.fit import choose_values, with_values
-from psenet.launcher.engine.job import Request
-from psenet.launcher.engine.origin import check_resume_option
-from psenet.launcher.engine.preflight import inspect_data, plan_for
-from psenet.launcher.engine.start import idle_outcome, open_job
-from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.detection.task import TextDetection
 from psenet.launcher.runs.metrics import read_rows
+from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import Link
-from psenet.launcher.runtime.placement import Placement
+from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.system.logs import messages_to
 
 #: 24 images in batches of 6, so 4 steps an epoch and 12 in all.
@@ -91,31 +89,25 @@ class Command:
         self.process.wait()
 
 
-def train_here(folder, *overrides, config=TINY, resume=False, overwrite=False, stop_after=None):
-    """One rank with no process of its own, which saves the seconds of a start. Returns what it said."""
-    from psenet.launcher.engine.loop import train_rank
-    from psenet.launcher.runtime.group import Group
+def one_rank(send=lambda message: None):
+    """A process group of this process alone."""
+    from psenet.launcher.runtime.process_group import ProcessGroup
 
-    said = []
-    request = Request(
-        config=psenet.load_config(config, overrides),
-        folder=RunFolder(folder),
-        resume=resume,
-        overwrite=overwrite,
-        stop_after=stop_after,
-    )
-    check_resume_option(request)
-    folder.mkdir(parents=True, exist_ok=True)
-    placement, link = Placement("cpu", 1, 1, 1), Link(0, partial(_keep_notice, said))
-    if request.config.auto:
-        request = with_values(request, choose_values(request, placement, said.append))
-    data, loading = inspect_data(request.config, said.append), plan_for(request.config, placement, said.append)
-    with messages_to(said.append):
-        job = open_job(request, data, loading, said.append)
-        outcome = idle_outcome(job) or train_rank(job, link, Group(link, placement))
-    return "\n".join([*said, outcome.reason])
+    return ProcessGroup(Link(0, send), Placement("cpu", 1, 1, 1))
 
 
-def _keep_notice(said, event):
-    if hasattr(event, "text"):
-        said.append(event.text)
+def train_here(folder, *overrides, config=TINY, **options):
+    """`psenet.train` with its rank inside this process, which saves the seconds of a start. Returns what it said."""
+
+    def run_here(supervisor, work, *_):
+        return [work.function(one_rank(supervisor.on_event))]
+
+    with mock.patch.object(Supervisor, "run", run_here), contextlib.redirect_stdout(io.StringIO()) as said:
+        psenet.train(config, checkpoint=folder, overrides=overrides, device="cpu", **options)
+    return said.getvalue()
+
+
+def inspect_data(config, notify):
+    """What training says about its data before it starts."""
+    with messages_to(notify):
+        return TextDetection(config).prepare()

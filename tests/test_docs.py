@@ -20,7 +20,7 @@ SOURCE_FOLDERS = ("configs", "datasets", "launcher", "models", "psenet/system")
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 COMMAND = re.compile(r"(?:^ *(?:\$ )?(?:\w+=\S* +)*psenet|(?<!\S)(?:python3? +)?(dist_train\.py))( +[^=\s].*)")
 #: Placeholders for values that the parser converts. Others, such as DIR, pass as they are.
-PLACEHOLDERS = {"N": "2", "STEP": "2", "SECONDS": "2", "PIXELS": "736"}
+PLACEHOLDERS = {"N": "2", "R": "0", "STEP": "2", "SECONDS": "2", "PIXELS": "736"}
 
 
 def read(path):

@@ -74,6 +74,37 @@ def test_imports_form_no_cycle(imports, depth):
     assert find_cycle(imports, depth) == []
 
 
+#: From the bottom up.
+LAUNCHER_LAYERS = ("runtime", "runs", "engine", "inference", "detection", "reports")
+#: All that the first three may import from elsewhere. None of it knows about text.
+GENERAL = (
+    "errors",
+    "system",
+    "configs.schema.training",
+    "datasets.loading",
+    "models.bilinear",
+    "models.ops",
+    "models.weights.files",
+    "models.weights.fitting",
+)
+
+
+def test_the_launchers_layers_import_only_those_below(imports):
+    def height(module):
+        return next((n for n, name in enumerate(LAUNCHER_LAYERS) if module.startswith(f"psenet.launcher.{name}")), 99)
+
+    assert [
+        pair for pair in imports if pair[1].startswith("psenet.launcher") and height(pair[1]) > height(pair[0])
+    ] == []
+
+
+def test_the_runtime_the_runs_and_the_engine_import_nothing_about_text(imports):
+    allowed = tuple(f"psenet.{name}" for name in (*GENERAL, *(f"launcher.{layer}" for layer in LAUNCHER_LAYERS[:3])))
+    found = [(importer, module) for importer, module in imports if importer.startswith(allowed)]
+    assert ("psenet.launcher.engine.loop", "psenet.launcher.engine.trainer") in found
+    assert [pair for pair in found if not pair[1].startswith(allowed)] == []
+
+
 def test_a_cycle_is_found_and_named_by_its_imports():
     source = "import numpy\nfrom psenet import __version__\ndef f():\n    from psenet.x.b import one, name"
     assert list(imported(source, {"psenet.x.b", "psenet.x.b.one"})) == ["psenet.x.b.one", "psenet.x.b"]

@@ -11,7 +11,7 @@ from benchmarks.processes import ROOT
 from benchmarks.speed import commands, parts
 from benchmarks.speed.report import HEADER, Row, projection
 from benchmarks.speed.settings import BUILD, Settings
-from psenet.launcher.runtime.placement import count_gpus, place
+from psenet.launcher.runtime.accelerators import place
 from psenet.system.machine import usable_cores
 
 #: The key of a row, and what measures it along with its neighbours.
@@ -46,7 +46,7 @@ def main() -> None:
     if not (arguments.data / "ch4_training_images").is_dir():
         parser.error(f"{arguments.data} has no ch4_training_images. Give the folder of ICDAR 2015 with --data.")
 
-    device = place("auto", 1, count_gpus()).device
+    device = place("auto", 1).device
     settings = Settings(str(arguments.data.resolve()), device, arguments.cpu_time, arguments.quick)
     BUILD.mkdir(exist_ok=True)
     print(f"{_machine(settings)}\n\n{HEADER}", flush=True)

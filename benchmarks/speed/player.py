@@ -9,7 +9,7 @@ import sys
 import cv2
 
 from benchmarks.speed.settings import Settings
-from psenet.launcher.runtime.placement import Placement, use_device
+from psenet.launcher.runtime.accelerators import Placement
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
     settings = Settings(**fields)
     cv2.setNumThreads(0)
     if tuned:
-        use_device(Placement(settings.device, ranks=1, local_ranks=1, threads=1))
+        Placement(settings.device, ranks=1, local_ranks=1, threads=1).activate()
     module, function = trial.split(".")
     play = getattr(importlib.import_module(f"benchmarks.speed.trials.{module}"), function)
     with contextlib.closing(play(settings, **arguments)) as rounds:

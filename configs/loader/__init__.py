@@ -14,7 +14,17 @@ from psenet.configs.loader.typed import build_section, to_plain
 from psenet.configs.schema import Config, TaskConfig
 from psenet.errors import ConfigError
 
-__all__ = ["ConfigLike", "DataOptions", "Overrides", "load_config", "load_detector_config", "to_plain", "validate"]
+__all__ = [
+    "ConfigLike",
+    "DataOptions",
+    "Overrides",
+    "apply_options",
+    "load_config",
+    "load_detector_config",
+    "read_config",
+    "to_plain",
+    "validate",
+]
 
 #: A path or recipe name, a dict, a `Config`, or an mmcv or mmengine `Config` (which has no common base).
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | TaskConfig | Any
@@ -48,15 +58,22 @@ def read_config(config: ConfigLike) -> Draft:
     return draft_of_object(config)
 
 
-def validate(draft: Draft, overrides: Overrides = (), data: DataOptions = _OWN_DATA) -> Config | TaskConfig:
-    """Apply `-o`, then `--data` and the options that go with it, and check the result."""
+def apply_options(draft: Draft, overrides: Overrides, data: DataOptions) -> None:
+    """`-o`, and then `--data` and the options that go with it."""
     apply_overrides(draft, overrides)
-    if draft.values.get("task") is not None:
+    if draft.values.get("task") is None:
+        replace_sources(draft, data)
+    else:
         check_task_draft(draft, data)
+
+
+def validate(draft: Draft, overrides: Overrides = (), data: DataOptions = _OWN_DATA) -> Config | TaskConfig:
+    """It changes the draft."""
+    apply_options(draft, overrides, data)
+    if draft.values.get("task") is not None:
         task_config = build_section(TaskConfig, draft.values, "", draft)
         check_task(task_config, draft)
         return task_config
-    replace_sources(draft, data)
     fill_in(draft)
     auto = stand_in(draft)
     config = replace(build_section(Config, draft.values, "", draft), auto=auto)

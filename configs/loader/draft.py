@@ -17,6 +17,13 @@ class Draft:
     #: The keys that an override has set.
     overridden: set[str] = field(default_factory=set)
 
+    def copy(self) -> "Draft":
+        return Draft(plain_copy(self.values), self.origin, dict(self.places), set(self.overridden))
+
+    def sets_source(self, split: str) -> bool:
+        """Whether an override has said where a split's data is."""
+        return bool(self.overridden & {f"data.{split}{key}" for key in ("", ".type", ".path", ".root", ".sources")})
+
     def get(self, key: str) -> Any:
         """The value at a dotted key, or None."""
         value: Any = self.values

@@ -58,8 +58,7 @@ def replace_sources(draft: Draft, options: DataOptions) -> None:
             held_out = (
                 split == "val" and draft.get("data.train.holdout") and draft.get("data.val.type") in (None, HOLDOUT)
             )
-            asked_for = draft.overridden & {f"data.{split}{key}" for key in ("", ".type", ".path", ".root", ".sources")}
-            if not held_out and not asked_for:
+            if not held_out and not draft.sets_source(split):
                 data[split] = None
     for split, path in given.items():
         old = data[split] if isinstance(data.get(split), dict) else {}

@@ -68,6 +68,11 @@ class TrainConfig:
     #: At the end, choose `min_score` and `min_area` for the best weights on `data.val`, and store them with the run.
     tune_thresholds: bool = False
 
+    @property
+    def precision(self) -> str | None:
+        """The type that `amp` computes in."""
+        return "float16" if self.amp is True else self.amp or None
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderConfig:

@@ -9,7 +9,6 @@ from psenet.configs.schema.data import HOLDOUT, DataConfig, Section
 from psenet.datasets.checking.overlap import Duplicates, mispairing
 from psenet.datasets.checking.report import Findings, SplitReport, examine
 from psenet.datasets.formats import FORMATS
-from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.problems import Problem, too_many
 from psenet.datasets.records import Records
 from psenet.datasets.sources import SPLITS, Split, open_source, select_split
@@ -55,15 +54,6 @@ def check_fully(data: DataConfig, seed: int, progress: Progress) -> list[SplitRe
         if own_source and report.records and train and (problem := mispairing(report.records, train, report.key)):
             report.problems.append(problem)
     return list(reports.values())
-
-
-def batch_shortfall(order: SampleOrder) -> str | None:
-    if order.steps_per_epoch:
-        return None
-    return (
-        f"data.batch_size is {order.batch_size}, but data.train has only {order.samples} images, which is less "
-        f"than one batch. Add images, or set -o data.batch_size={max(order.samples, 1)}."
-    )
 
 
 def _open(data: DataConfig, split: Split, seed: int, reports: dict[Split, SplitReport]) -> None:

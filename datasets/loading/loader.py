@@ -283,6 +283,7 @@ def _prepare_worker(started_by_main_thread: bool, _number: int) -> None:
     processes.dump_stacks_on_request()
     shared_memory.claim()
     cv2.setNumThreads(0)
+    paddle.set_device("cpu")  # a device cannot be used across a fork, and some transforms make tensors
     # A forked worker would share file offsets and LMDB readers with its parent.
     paddle.io.get_worker_info().dataset.forget()
     close_inherited()

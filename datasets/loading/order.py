@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SHUFFLING, _SAMPLING, _WEIGHTING, _REPLACING = range(4)  # keep the random streams apart
-#: The share of a run's batches whose crops have their final size.
+#: The share of a run's batches that count as its final ones, whose samples a task may make differently.
 FINAL_SHARE = 0.1
 
 
@@ -37,7 +37,7 @@ class SampleOrder:
     records: int
     batch_size: int
     seed: int
-    #: Consecutive runs of the records: how long each is, and how often its images appear in an epoch.
+    #: Consecutive runs of the records: how long each is, and how often its items appear in an epoch.
     weights: tuple[tuple[int, float], ...] = ()
 
     @property
@@ -50,10 +50,19 @@ class SampleOrder:
         """An epoch drops its last partial batch."""
         return self.samples // self.batch_size
 
+    def shortfall(self, noun: str) -> str | None:
+        """What to tell the user if there is not even one batch."""
+        if self.steps_per_epoch:
+            return None
+        return (
+            f"data.batch_size is {self.batch_size}, but the training data has only {self.samples} {noun}, which is "
+            f"less than one batch. Add {noun}, or set -o data.batch_size={max(self.samples, 1)}."
+        )
+
     def final_from(self, epochs: int) -> tuple[int, int]:
         """The epoch and slot at which the final batches of a run begin."""
         batches = epochs * self.steps_per_epoch
-        epoch, batch = divmod(batches - round(FINAL_SHARE * batches), self.steps_per_epoch)
+        epoch, batch = divmod(batches - round(FINAL_SHARE * batches), self.steps_per_epoch or 1)
         return epoch, batch * self.batch_size
 
     def epoch(self, epoch: int) -> NDArray[np.int64]:

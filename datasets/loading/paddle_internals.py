@@ -40,7 +40,7 @@ class Workers:
         if multiprocessing.connection.wait([process.sentinel for process in self._processes], 0):
             self._watcher.join()
         if self._death:
-            raise self._death from None
+            raise self._death from self._death.__cause__
 
     def _watch(self) -> None:
         ended = multiprocessing.connection.wait([process.sentinel for process in self._processes])
@@ -51,6 +51,7 @@ class Workers:
         self._death = LoaderError(
             f"Loader worker {number} (process {process.pid}) {processes.describe_exit(process.exitcode)}."
         )
+        self._death.__cause__ = processes.Killed() if processes.was_killed(process.exitcode) else None
         if self._on_death:
             self._on_death(self._death)
         self.iterator._exit_thread_unexpectedly()

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from psenet.errors import ConfigError, InputError
@@ -24,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from psenet.datasets.checking import batch_shortfall, check_fully
+    from psenet.datasets.checking import check_fully
     from psenet.datasets.loading.order import SampleOrder
     from psenet.datasets.problems import Problem
     from psenet.datasets.transforms import prepare
@@ -38,11 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
     data, seed = config.data, config.train_cfg.seed
     reports = check_fully(data, seed, with_progress)
     if train := reports[0].records:
-        if shortfall := batch_shortfall(SampleOrder(len(train), data.batch_size, seed, train.weights())):
+        if shortfall := SampleOrder(len(train), data.batch_size, seed, train.weights()).shortfall("images"):
             reports[0].problems.append(Problem(arguments.source, None, shortfall))
         section = prepare(data.train)
         if arguments.draw:
-            drawn = draw_samples(train, section, seed, arguments.draw, arguments.samples)
+            drawn = draw_samples(
+                train, replace(config, data=replace(data, train=section)), arguments.draw, arguments.samples
+            )
             notify(f"Drew {drawn:,} samples in {arguments.draw}: words are green, and ignored text is red.")
     (_print_json if arguments.json else _print_text)(reports)
     return InputError.exit_code if any(problem.fatal for report in reports for problem in report.problems) else 0
@@ -51,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _as_a_cpu_would_train(config: "Config") -> "Config":
     """With sizes fitted to the labels that can be read."""
     from psenet.datasets.sources import open_source, select_split
-    from psenet.launcher.engine.sizing import fit_sizes
-    from psenet.launcher.runtime.placement import Placement
+    from psenet.launcher.detection.auto import fit_sizes
+    from psenet.launcher.runtime.accelerators import Placement
 
     with contextlib.suppress(InputError):  # the check itself lists every fault
         readable = open_source(config.data.train, "data.train", "list")

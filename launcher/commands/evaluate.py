@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from psenet.configs.schema import DataConfig
     from psenet.datasets.records import Records
     from psenet.datasets.sources import Split
-    from psenet.launcher.detection.standalone import Evaluation
+    from psenet.launcher.detection.evaluate import ModelEvaluation
     from psenet.launcher.detection.tally import Tally
     from psenet.launcher.inference.loading import Model
 
@@ -41,10 +41,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from psenet.launcher.detection.evaluate import ModelEvaluation
     from psenet.launcher.detection.explanation import explain
-    from psenet.launcher.detection.standalone import Evaluation
     from psenet.launcher.detection.sweep import Thresholds, best_setting, edge_notice, format_table, grid_around
-    from psenet.launcher.runs.thresholds import write_thresholds
+    from psenet.launcher.inference.thresholds import write_thresholds
 
     model = _load(arguments)
     split, config = _choose_split(arguments, model.config.data), model.config.test_cfg
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     store_in = _folder_to_store_in(arguments, model, split) if arguments.store else None
     present = Thresholds.of(config)
     sweep = grid_around(present) if arguments.sweep else []
-    evaluation = Evaluation(model, split, model.place(arguments.device, arguments.nprocs), sweep)
+    evaluation = ModelEvaluation(model, split, model.place(arguments.device, arguments.nprocs), sweep)
     records = evaluation.open_records()
     notify(f"Evaluating {model.source} on {records.describe()}, by {config.protocol}, with {present}.")
     # The config's path is the test submission, which neither a sweep nor validation may replace.
@@ -108,7 +108,7 @@ def _overrides_result_path(overrides: "Sequence[str]") -> bool:
 
 
 def _vet_holdout(arguments: argparse.Namespace, model: "Model", split: "Split") -> None:
-    from psenet.launcher.detection.splits import holdout_has_moved
+    from psenet.launcher.detection.evaluate import holdout_has_moved
 
     if holdout_has_moved(model, split):
         fault = (
@@ -121,7 +121,7 @@ def _vet_holdout(arguments: argparse.Namespace, model: "Model", split: "Split") 
 
 
 def _folder_to_store_in(arguments: argparse.Namespace, model: "Model", split: "Split") -> Path:
-    from psenet.launcher.detection.splits import is_test_data
+    from psenet.launcher.detection.evaluate import is_test_data
     from psenet.launcher.inference.loading import load_model
 
     if model.run_folder is None:
@@ -141,7 +141,7 @@ def _folder_to_store_in(arguments: argparse.Namespace, model: "Model", split: "S
     return model.run_folder
 
 
-def _tally(evaluation: "Evaluation", records: "Records", result_path: str | None) -> "Tally":
+def _tally(evaluation: "ModelEvaluation", records: "Records", result_path: str | None) -> "Tally":
     from psenet.launcher.detection.submission import writing_results
 
     with contextlib.ExitStack() as stack:
@@ -153,7 +153,7 @@ def _tally(evaluation: "Evaluation", records: "Records", result_path: str | None
                 write(index, polygons)
             next(bar)
 
-        tally = evaluation.run(on_result, notify)
+        tally = evaluation.run(on_result)
     if result_path:
         notify(f"Wrote the detections to {result_path}.")
     return tally

@@ -46,13 +46,15 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 def add_nprocs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--nprocs", metavar="N", type=int, help="how many ranks; default: the visible GPUs, or 1 without any"
+        "--nprocs", metavar="N", type=int, help="how many ranks; default: one for each visible device, or 1 on the CPU"
     )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", choices=("auto", "cpu", "gpu"), default="auto", help="default: a GPU if there is one"
+        "--device",
+        default="auto",
+        help="auto, cpu, gpu, xpu, or a Paddle plug-in's such as npu; auto prefers any to the CPU",
     )
 
 

@@ -7,7 +7,12 @@ from psenet.launcher.commands import options
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", metavar="CONFIG", help="a .py or .yaml file, or the name of a bundled recipe")
+    add(
+        "config",
+        metavar="CONFIG",
+        nargs="?",
+        help="a .py or .yaml file, or a bundled recipe's name; --resume DIR needs none",
+    )
     options.add_nprocs(parser)
     options.add_device(parser)
     add("--checkpoint", metavar="DIR", help="where to save; default: checkpoints/<config name>")
@@ -46,9 +51,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=900,
         help="end an attempt in which no rank makes progress for this long; default: 900, and 0 for never",
     )
+    add = parser.add_argument_group(
+        "several machines", "Under srun or Paddle's launcher, leave these out."
+    ).add_argument
+    add("--nnodes", metavar="N", type=int, help="how many machines run this command")
+    add("--node-rank", metavar="R", type=int, help="which of them this one is, from 0")
+    add("--master", metavar="HOST:PORT", help="node 0's name or address, and a free port there")
+    add(
+        "--node-timeout",
+        metavar="SECONDS",
+        type=float,
+        help="how long to wait for a missing node; default: 300, or 30 more than --stall-timeout if that is less",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from psenet.launcher.engine.run import train
+    from psenet.launcher.train import train
 
     train(**{name: value for name, value in vars(arguments).items() if name != "run"})

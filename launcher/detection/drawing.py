@@ -7,19 +7,20 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.configs.schema import TrainData
+from psenet.configs.schema import Config, TrainData
 from psenet.datasets.formats.labels import image_stem
 from psenet.datasets.images import encode_png
 from psenet.datasets.loading.order import Draw
 from psenet.datasets.records import Record, Records
 from psenet.errors import StorageError
 from psenet.launcher.detection.samples import make_sample
+from psenet.models.families import Family, family_of
 
 _WORD, _IGNORED = (0, 230, 0), (255, 60, 60)
 _MIN_SIDE = 512
 
 
-def draw_samples(records: Records, config: TrainData, seed: int, folder: Path, count: int) -> int:
+def draw_samples(records: Records, config: Config, folder: Path, count: int) -> int:
     """Saves pictures of `count` records, spread evenly, and returns how many could be loaded."""
     drawn = 0
     for index in np.unique(np.linspace(0, len(records) - 1, min(count, len(records)), dtype=int)).tolist():
@@ -27,7 +28,9 @@ def draw_samples(records: Records, config: TrainData, seed: int, folder: Path, c
             record = records[index]
         except Exception:  # the check has reported it
             continue
-        picture = _picture(record, config, Draw(index, 0, index).generator(seed))
+        picture = _picture(
+            record, config.data.train, family_of(config.model), Draw(index, 0, index).generator(config.train_cfg.seed)
+        )
         stem = re.sub(r"[^\w-]+", "_", image_stem(record.name))[:60]  # a name comes from the labels, and is no path
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -40,9 +43,9 @@ def draw_samples(records: Records, config: TrainData, seed: int, folder: Path, c
     return drawn
 
 
-def _picture(record: Record, config: TrainData, rng: np.random.Generator) -> NDArray[np.uint8]:
+def _picture(record: Record, config: TrainData, family: Family, rng: np.random.Generator) -> NDArray[np.uint8]:
     side = max(config.img_size, _MIN_SIDE)
-    sample = make_sample(record, config, rng)
+    sample = make_sample(record, config, family, rng)
     image = cv2.resize(sample["image"], (side, side))
     planes = [cv2.resize(plane, (side, side), interpolation=cv2.INTER_NEAREST) for plane in sample["masks"]]
     counted, text, *kernels = np.unpackbits(np.array(planes), axis=0, count=config.kernel_num + 1, bitorder="little")

@@ -1,1 +1,5 @@
-"""A run: what the parent checks, prepares, supervises and shows. The loop itself is in `rank`."""
+"""Trains any `Task`, and knows nothing about text.
+
+in the parent   start (check the task, ready the run folder) -> restarts (supervise the ranks) -> display
+in each rank    loop -> batches -> trainer (gradients, optimizer) -> recorder -> evaluation
+"""

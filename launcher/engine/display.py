@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,56 +13,57 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
-from psenet.configs.schema import TrainConfig
-from psenet.launcher.engine.events import Evaluated, Evaluating, Notice, StepDone
+from psenet.launcher.engine.evaluation import Evaluating
+from psenet.launcher.engine.job import Job, RowWritten
+from psenet.launcher.runs.metrics import Row, task_values
 from psenet.launcher.runtime.supervisor import StopRequested
-
-_AVERAGED = ("seconds", "loss", "loss_text", "loss_kernel", "iou_text", "iou_kernel")
 
 
 class Display:
-    def __init__(self, config: TrainConfig) -> None:
-        #: Once set, every message also goes to the end of this file.
-        self.log: Path | None = None
-        self._stream = sys.stdout
-        self._noticed: set[str] = set()
-        self.expect(config)
-
-    def expect(self, config: TrainConfig) -> None:
-        """Say how long the run is. That may change until the first step."""
-        self._steps = _Bar(config) if self._stream.isatty() else _LogLines(config, self._stream)
+    def __init__(self) -> None:
+        self._log: Path | None = None
+        self._steps: _LogLines | _Bar | None = None
 
     def __enter__(self) -> "Display":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        steps, self._steps = self._steps, None
         with _ignoring_lost_output():
-            self._steps.close()
+            if steps:
+                steps.close()
+
+    def begin(self, job: Job, describe: Callable[[Row], str]) -> None:
+        """`describe` is the task's. From here on, every message also goes to the run's log."""
+        self._log, self._describe = job.folder.logs.absolute() / "supervisor.log", describe
+        self._steps = _Bar(job) if sys.stdout and sys.stdout.isatty() else _LogLines(job, describe)
 
     def say(self, text: str) -> None:
         with _ignoring_lost_output():
-            self._steps.print(text)
+            self._steps.print(text) if self._steps else print(text, flush=True)
         self.record(text)
 
     def record(self, text: str) -> None:
-        if self.log:
-            with contextlib.suppress(OSError), self.log.open("a", encoding="utf-8", errors="replace") as file:
+        if self._log:
+            with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as file:
                 file.write(f"{time.strftime('%F %T')} {text}\n")
 
     def show(self, event: Any) -> None:
         match event:
-            case StepDone():
+            case RowWritten(row={"event": "train"}) if self._steps:
                 with _ignoring_lost_output():
                     self._steps.step(event)
-            case Evaluating():
-                self._steps.evaluating(event)
-            case Evaluated(row):
-                self.say(_describe_evaluation(row))
+            case RowWritten(row={"split": split} as row):
+                weights = f", with the best weights (step {row['weights_step']})" * (row["weights_step"] != row["step"])
+                best = " (the best so far)" * row.get("best", False)
+                self.say(f"Epoch {row['epoch']}, {split} split{weights}: {self._describe(row)}{best}")
                 if "explanation" in row:
                     self.say(row["explanation"])
-            case Notice(text) | str(text) if text not in self._noticed:
-                self._noticed.add(text)
-                self.say(text)
+            case Evaluating() if self._steps:
+                self._steps.evaluating(event)
             case StopRequested(signal):
                 again = " Press Ctrl-C again to quit without saving." if signal == "SIGINT" else ""
                 self.say(f"Got {signal}: saving after this step.{again}")
@@ -70,45 +71,35 @@ class Display:
 
 def _ignoring_lost_output() -> contextlib.suppress:
     """A closed terminal or pipe, or a full disk, is no reason to lose the run."""
-    return contextlib.suppress(OSError)
-
-
-def _describe_evaluation(row: dict[str, Any]) -> str:
-    weights = "" if row["weights_step"] == row["step"] else f", with the best weights (step {row['weights_step']})"
-    if "min_score" in row:
-        weights += f", tuned to min_score={row['min_score']:g} and min_area={row['min_area']:g}"
-    return (
-        f"Epoch {row['epoch']}, {row['split']} split{weights}: precision {row['precision']:.4f}, "
-        f"recall {row['recall']:.4f}, hmean {row['hmean']:.4f}{' (the best so far)' if row.get('best') else ''}"
-    )
+    return contextlib.suppress(OSError, ValueError)
 
 
 class _LogLines:
     """People parse these, so they keep the original's form: running means and times over the epoch."""
 
-    def __init__(self, config: TrainConfig, stream: Any) -> None:
-        self._config, self._stream = config, stream
+    def __init__(self, job: Job, describe: Callable[[Row], str]) -> None:
+        self._options, self._describe = job.options, describe
         self._next_step = self._count = 0
-        self._sums: dict[str, float] = {}
+        self._sums: collections.Counter[str] = collections.Counter()
 
     def print(self, text: str) -> None:
-        print(text, file=self._stream, flush=True)
+        print(text, flush=True)
 
-    def step(self, event: StepDone) -> None:
+    def step(self, event: RowWritten) -> None:
         row, length = event.row, event.position.steps_per_epoch
         number = event.position.iter or length
         if number == 1 or row["step"] != self._next_step:
-            self._count, self._sums = 0, dict.fromkeys(_AVERAGED, 0.0)
-            self.print(f"\nEpoch: [{row['epoch']} | {self._config.epoch}]")
+            self._count, self._sums = 0, collections.Counter()
+            self.print(f"\nEpoch: [{row['epoch']} | {self._options.epoch}]")
         self._next_step, self._count = row["step"] + 1, self._count + 1
-        self._sums = {key: total + row[key] for key, total in self._sums.items()}
-        if (number - 1) % self._config.log_every == 0:
-            seconds, loss, text, kernel, iou_text, iou_kernel = (self._sums[key] / self._count for key in _AVERAGED)
+        self._sums.update({"seconds": row["seconds"], **task_values(row)})
+        if (number - 1) % self._options.log_every == 0:
+            means = row | {key: total / self._count for key, total in self._sums.items()}
+            seconds, rest = means["seconds"], self._describe(means)
             self.print(
                 f"({number}/{length}) LR: {row['lr']:.6f} | Batch: {seconds:.3f}s | "
                 f"Total: {seconds * number / 60:.0f}min | ETA: {seconds * (length - number) / 60:.0f}min | "
-                f"Loss: {loss:.3f} | Loss(text/kernel): {text:.3f}/{kernel:.3f} | "
-                f"IoU(text/kernel): {iou_text:.3f}/{iou_kernel:.3f}"
+                f"Loss: {means['loss']:.3f}{rest and f' | {rest}'}"
             )
 
     def evaluating(self, event: Evaluating) -> None:
@@ -127,8 +118,8 @@ class _WithFooter(Progress):
 
 
 class _Bar:
-    def __init__(self, config: TrainConfig) -> None:
-        self._epochs = config.epoch
+    def __init__(self, job: Job) -> None:
+        self._epochs, self._noun = job.options.epoch, job.plan.noun
         self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=30)
         self._console = Console(file=sys.stdout, highlight=False, markup=False, emoji=False, soft_wrap=True)
         columns = TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[status]}")
@@ -145,7 +136,7 @@ class _Bar:
     def print(self, text: str) -> None:
         self._console.print(text)
 
-    def step(self, event: StepDone) -> None:
+    def step(self, event: RowWritten) -> None:
         self._recent.append(event.row)
         keys = ("loss", "seconds", "data_seconds", "compute_seconds", "wait_seconds")
         mean = {key: sum(row[key] for row in self._recent) / len(self._recent) for key in keys}
@@ -161,7 +152,7 @@ class _Bar:
             description=f"Epoch {row['epoch']}/{self._epochs}",
             completed=event.position.batch,
             total=event.position.batch + left,
-            status=f"loss {mean['loss']:.3f}  lr {row['lr']:.1e}  {speed:.1f} img/s  "
+            status=f"loss {mean['loss']:.3f}  lr {row['lr']:.1e}  {speed:.1f} {self._noun.replace('images', 'img')}/s  "
             f"{datetime.timedelta(seconds=round(left * mean['seconds']))} left",
         )
         self._progress.update(self._detail, visible=False)
@@ -170,10 +161,10 @@ class _Bar:
     def evaluating(self, event: Evaluating) -> None:
         self._progress.update(
             self._detail,
-            description=f"Scoring {event.split}",
+            description=f"Scoring {event.name}",
             completed=event.done,
             total=event.total,
-            status=f"{event.done}/{event.total} images",
+            status=f"{event.done}/{event.total} {self._noun}",
             visible=True,
         )
 

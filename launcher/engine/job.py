@@ -1,97 +1,142 @@
-"""What the user asked for, and what the ranks are given once the parent has checked it."""
+"""What ranks are given, and what they report."""
 
-import hashlib
-import itertools
-from dataclasses import dataclass
-from pathlib import Path
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any
 
-from psenet.configs.schema import Config
+from psenet.configs.schema.training import TrainConfig
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan
-from psenet.launcher.engine.schedule import Due, Position, splits_due
-from psenet.launcher.runs.checkpoint import Checkpoint, Manifest
+from psenet.launcher.engine.schedule import EarlyStopping, Position
+from psenet.launcher.engine.task import Plan, Task
+from psenet.launcher.runs.checkpoint import Checkpoint
 from psenet.launcher.runs.folder import RunFolder
-from psenet.launcher.runs.metrics import read_rows
-
-MEMORY_ADVICE = (
-    "Raise train_cfg.accumulate, or lower data.batch_size, data.train.img_size, data.train.final_img_size, "
-    "data.num_workers or --nprocs."
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    config: Config
-    folder: RunFolder
-    #: A folder that must hold a checkpoint, or True for the save folder if it holds one.
-    resume: Path | bool = False
-    overwrite: bool = False
-    stop_after: int | None = None
-    #: When the time limit ends, as `time.time()`.
-    deadline: float | None = None
-    max_restarts: int = 0
-    #: In seconds. 0 never counts a rank as stalled.
-    stall_timeout: float = 0
-
-
-@dataclass(frozen=True)
-class DataFacts:
-    order: SampleOrder
-    #: Of each split that the run uses.
-    fingerprints: dict[str, str]
+from psenet.launcher.runs.metrics import Row, read_rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """A recipe with no open handle in it, so it can cross to any process."""
 
-    request: Request
-    data: DataFacts
+    make_task: Callable[[], Task]
+    plan: Plan
+    #: The whole config as plain values, and the part of it that the engine follows.
+    config: dict[str, Any]
+    options: TrainConfig
+    #: Whether the config names something in the user's script.
+    names_main: bool
+    order: SampleOrder
     loading: LoaderPlan
-    lineage: list[str]
-    #: None starts from the initial weights.
-    checkpoint: Checkpoint | None
+    folder: RunFolder
+    #: When the time limit ends, as `time.time()`.
+    deadline: float | None = None
+    stop_after: int | None = None
+
+    lineage: list[str] = field(default_factory=list)
+    #: Only node 0 knows it. None starts from the initial weights.
+    checkpoint: Checkpoint | None = None
+
+    #: What one attempt does, unless it is stopped: the evaluations that were cut short, and then the steps.
+    owed: tuple[str, ...] = ()
+    start: Position = Position(0, 0, 1)
+    last_step: int = 0
+    ended_early: bool = False
 
     @property
-    def config(self) -> Config:
-        return self.request.config
-
-    @property
-    def start(self) -> Position:
-        return start_of(self.checkpoint.manifest if self.checkpoint else None, self.data)
-
-    @property
-    def steps(self) -> int:
-        """How many steps to take, unless a signal or the time limit comes first."""
-        left, stop_after = self.start.steps_left(self.config.train_cfg.epoch), self.request.stop_after
-        return left if stop_after is None else max(0, min(left, stop_after - self.start.step))
+    def metric(self) -> str:
+        """The one that chooses the best weights."""
+        return self.options.best or self.plan.best
 
     @property
     def val_fingerprint(self) -> str | None:
-        """Of all that a validation score depends on besides the weights. None if the run does not validate."""
-        val, test = self.config.data.val, self.config.test_cfg
-        if val is None or "val" not in self.data.fingerprints:
-            return None
-        thresholds = float(test.min_score), float(test.min_area), test.kernel_num, test.bbox_type
-        # The fingerprint of a user's class knows only its length.
-        terms = f"{self.data.fingerprints['val']} {val.short_size} {thresholds}{val.arguments or ''}"
-        if test.protocol != "iou":  # which goes unsaid, so that the scores of runs without the key still compare
-            terms += f" {test.protocol}"
-        return hashlib.sha256(terms.encode()).hexdigest()
+        """Best weights compare only with others of the same."""
+        fingerprint = self.plan.val_fingerprint if self.options.eval_every else None
+        return fingerprint and fingerprint + f" {self.metric}" * (self.metric != self.plan.best)
 
-    def splits_owed(self) -> list[Due]:
-        """The evaluations that were cut short after the checkpoint was saved."""
-        start = self.start
-        due = splits_due(self.config, start)
-        rows = [row for row in read_rows(self.request.folder.metrics) if row["step"] == start.step] if due else []
-        if not any(row.get("event") == "train" for row in rows):  # the checkpoint came without its history
-            return []
+    @property
+    def is_idle(self) -> bool:
+        return self.last_step == self.start.step and not self.owed
+
+    def evaluations_at(self, position: Position, ended_early: bool = False) -> tuple[str, ...]:
+        """Those that follow the step which ends at `position`."""
+        every = self.options.eval_every
+        if not every or not position.step or position.iter:
+            return ()
+        if ended_early or not position.steps_left(self.options.epoch):
+            return self.plan.final_evaluations
+        return () if position.epoch % every else self.plan.evaluations
+
+    def starting_from(self, checkpoint: Checkpoint | None) -> "Job":
+        """With all that is left to do after a checkpoint, which the folder's metrics help to tell."""
+        start = Position(0, 0, self.order.steps_per_epoch)
+        if checkpoint:
+            saved = checkpoint.manifest
+            start = Position(saved.step, saved.epoch * saved.steps_per_epoch + saved.iter, saved.steps_per_epoch)
+            start = start.rescaled(self.order.steps_per_epoch)
+        at_epoch_end = start.step and not start.iter
+        rows, ended_early = self._rows_at(start.step, read_rows(self.folder.metrics) if at_epoch_end else ())
         done = {row.get("split") if row.get("event") == "eval" else row.get("event") for row in rows}
-        return list(itertools.dropwhile(done.__contains__, due))  # each depends on those before it
+        # Each depends on those before it. A checkpoint that came without its history owes none.
+        due = self.evaluations_at(start, ended_early) if "train" in done else ()
+        owed = next((due[index:] for index, name in enumerate(due) if name not in done), ())
+        last_step = start.step + (0 if ended_early else start.steps_left(self.options.epoch))
+        last_step = max(start.step, min(last_step, self.stop_after or last_step))
+        return replace(
+            self, checkpoint=checkpoint, owed=owed, start=start, last_step=last_step, ended_early=ended_early
+        )
+
+    def orders(self) -> list[Any]:
+        """An attempt's part of the job, as JSON for the other nodes."""
+        return [self.lineage, self.owed, astuple(self.start), self.last_step, self.ended_early]
+
+    def with_orders(self, orders: list[Any]) -> "Job":
+        lineage, owed, start, last_step, ended_early = orders
+        return replace(
+            self,
+            lineage=lineage,
+            owed=tuple(owed),
+            start=Position(*start),
+            last_step=last_step,
+            ended_early=ended_early,
+        )
+
+    def _rows_at(self, step: int, rows: Iterable[Row]) -> tuple[list[Row], bool]:
+        stopping, found, ended_early = EarlyStopping(self.metric, self.options.patience), [], False
+        for row in rows:
+            ends = stopping.update(row)
+            if row["step"] == step:
+                found.append(row)
+                ended_early |= ends
+        return found, ended_early
 
 
-def start_of(saved: Manifest | None, data: DataFacts) -> Position:
-    if saved is None:
-        return Position(0, 0, data.order.steps_per_epoch)
-    position = Position(saved.step, saved.epoch * saved.steps_per_epoch + saved.iter, saved.steps_per_epoch)
-    return position.rescaled(data.order.steps_per_epoch)
+class Ending(str, enum.Enum):
+    FINISHED = "finished"
+    PATIENCE = "train_cfg.patience"
+    STOP_AFTER = "--stop-after"
+    TIME_LIMIT = "--time-limit"
+    SIGNAL = "signal"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    ending: Ending
+    #: Whether there was nothing for ranks to do.
+    idle: bool = False
+
+    @staticmethod
+    def at(position: Position, job: Job, ended_early: bool, idle: bool = False) -> "Outcome":
+        """Of a run that nothing has interrupted."""
+        if not position.steps_left(job.options.epoch):
+            return Outcome(position.step, Ending.FINISHED, idle)
+        return Outcome(position.step, Ending.PATIENCE if ended_early else Ending.STOP_AFTER, idle)
+
+
+@dataclass(frozen=True)
+class RowWritten:
+    """Rank 0 has added a row to `metrics.jsonl`."""
+
+    position: Position
+    row: Row

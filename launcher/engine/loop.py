@@ -1,67 +1,111 @@
 """The training loop, as each rank runs it."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+import collections
+import logging
+import statistics
+import time
 
-from psenet.datasets.loading.loader import SafeLoader
-from psenet.launcher.detection.samples import TrainingSamples, collate, reporting_skips
-from psenet.launcher.engine.events import Outcome
-from psenet.launcher.engine.job import Job
-from psenet.launcher.engine.pace import Pace
+from psenet.datasets.loading.handles import sharing_lmdb
+from psenet.launcher.engine.batches import training_batches
+from psenet.launcher.engine.evaluator import Evaluator
+from psenet.launcher.engine.job import Ending, Job, Outcome
 from psenet.launcher.engine.recorder import Recorder
-from psenet.launcher.engine.schedule import splits_due
 from psenet.launcher.engine.trainer import Trainer
-from psenet.launcher.engine.validation import Validator
 from psenet.launcher.runs.checkpoint import State
-from psenet.launcher.runtime.group import Group
-from psenet.launcher.runtime.link import Link
-from psenet.launcher.runtime.messages import Phase
-from psenet.models.weights.files import read_weights
+from psenet.launcher.runtime.link import Phase
+from psenet.launcher.runtime.process_group import ProcessGroup
+
+_log = logging.getLogger(__name__)
+
+_WINDOW_STEPS = 50
+_NOTABLE_SHARE = 0.3
 
 
-def train_rank(job: Job, link: Link, group: Group) -> Outcome:
-    batches = _start_loading(job, link, group)
-    trainer = Trainer(job.config, group, _initial_state(job, group), overlap=group.device == "gpu")
-    recorder = Recorder(job, link, group.size)
-    validator = Validator(job, link, group, recorder, lambda: trainer.state().for_inference())
-    pace = Pace(job, link, group)
-    position, last_step = job.start, job.start.step + job.steps
+@sharing_lmdb()  # the task and its loader threads may all open one LMDB
+def train_rank(job: Job, group: ProcessGroup) -> Outcome:
+    batches = training_batches(job, group)
+    task = job.make_task()
+    trainer = Trainer(task, job.options, job.order.batch_size, group, job.plan.noun)
+    trainer.restore(_first_state(job) if group.rank == 0 else State({}, {}))
+    recorder, pace = Recorder(job, group), Pace(job, group)
+    evaluator = Evaluator(task, job, group, recorder, lambda: trainer.state().for_inference(), pace.must_stop)
 
-    going = validator.run(group.gather(job.splits_owed())[0], position, pace.must_stop)
-    while going and position.step < last_step:
+    position = job.start
+    going = evaluator.begin()
+    while going and position.step < job.last_step and not evaluator.ended_early:
         pace.begin_step()
-        link.enter(Phase(f"loading the batch of step {position.step + 1}", starting=position == job.start))
+        group.link.enter(Phase(f"loading the batch of step {position.step + 1}", starting=position == job.start))
         batch = next(batches)
         pace.batch_arrived()
-        link.enter(Phase(f"computing step {position.step + 1}"))
-        result = trainer.step(batch, position, pace.must_stop(after_saving=recorder.save_seconds))
-        position, going = position.next(), not result.stop
-        recorder.step(position, result.values | pace.end_step())
-        if recorder.save_is_due(position) or not going or position.step == last_step:
+        group.link.enter(Phase(f"computing step {position.step + 1}"))
+        values, stop = trainer.step(batch, position, pace.must_stop(after_saving=recorder.save_seconds))
+        position = position.next()
+        recorder.write("train", position, values | pace.end_step())
+        if recorder.save_is_due(position) or stop or position.step == job.last_step:
             recorder.save(position, trainer.state)
-        if splits := splits_due(job.config, position):
-            going = going and validator.run(splits, position, pace.must_stop)
-        elif position.step == last_step:
-            going = True  # a request to stop came too late to change anything
+        if due := job.evaluations_at(position):
+            going = not stop and evaluator.run(due, position)
+        else:
+            going = not stop or position.step == job.last_step  # then the request came too late to change anything
     recorder.close()
 
-    if not going:
-        return Outcome(position.step, "signal" if any(group.gather(link.stop_requested)) else "--time-limit")
-    return Outcome(position.step, "--stop-after" if position.steps_left(job.config.train_cfg.epoch) else "finished")
+    if going:
+        return Outcome.at(position, job, evaluator.ended_early)
+    return Outcome(position.step, Ending.SIGNAL if any(group.gather(group.link.stop_requested)) else Ending.TIME_LIMIT)
 
 
-def _start_loading(job: Job, link: Link, group: Group) -> Iterator[dict[str, Any]]:
-    """One iterator serves the whole run, and starts at the checkpoint's batch without making those before."""
-    order, options = job.data.order, job.config.train_cfg
-    draws = order.batches(range(job.start.batch, job.start.batch + job.steps), group.rank, group.size)
-    samples = partial(TrainingSamples, job.config.data, options.seed, order.final_from(options.epoch))
-    batches = iter(SafeLoader(samples, draws, collate, job.loading, on_worker_death=link.fail))
-    return reporting_skips(batches, order.records)
+def _first_state(job: Job) -> State:
+    return job.checkpoint.read() if job.checkpoint else State(job.folder.read_initial_weights(), {})
 
 
-def _initial_state(job: Job, group: Group) -> State | None:
-    if job.checkpoint:
-        return job.checkpoint.read()
-    pretrained = job.request.folder.initial_weights
-    return State(read_weights(pretrained), {}) if group.rank == 0 and pretrained.exists() else None
+class Pace:
+    """Times each step, keeps the time limit, and says once what holds the run back."""
+
+    def __init__(self, job: Job, group: ProcessGroup) -> None:
+        self._job, self._group = job, group
+        self._began = self._arrived = self._waited_before = self._last_step_seconds = 0.0
+        self._shares: collections.deque[tuple[float, float]] = collections.deque(maxlen=_WINDOW_STEPS)
+        self._advised = False
+
+    def must_stop(self, after_saving: float = 0) -> bool:
+        """Whether a signal came, or another step after this one and a save would pass the time limit."""
+        deadline = self._job.deadline
+        late = deadline is not None and time.time() + 2 * self._last_step_seconds + after_saving > deadline
+        return late or self._group.link.stop_requested
+
+    def begin_step(self) -> None:
+        self._began, self._waited_before = time.perf_counter(), self._group.waited
+
+    def batch_arrived(self) -> None:
+        self._arrived = time.perf_counter()
+
+    def end_step(self) -> dict[str, float]:
+        """The step's times on this rank, for `metrics.jsonl`."""
+        total, data = time.perf_counter() - self._began, self._arrived - self._began
+        peers = self._group.waited - self._waited_before
+        self._last_step_seconds = total if self._shares else total - data  # the first waits for workers to start
+        self._shares.append((data / total, peers / total))
+        if len(self._shares) == _WINDOW_STEPS and not self._advised:
+            self._advise()
+        times = {
+            "seconds": total,
+            "data_seconds": data,
+            "compute_seconds": total - data - peers,
+            "wait_seconds": peers,
+            "images_per_second": self._job.order.batch_size / total,
+        }
+        return {key: round(value, 5) for key, value in times.items()}
+
+    def _advise(self) -> None:
+        data, peers = (statistics.mean(shares) for shares in zip(*self._shares, strict=True))
+        batch_size, ranks = self._job.order.batch_size, self._group.size
+        if data > _NOTABLE_SHARE:
+            advice = "Loading holds the run back. Raise data.num_workers, or move the data to a faster disk."
+        elif peers > _NOTABLE_SHARE and batch_size % ranks:
+            advice = f"Ranks with a larger share hold the run back. Make data.batch_size a multiple of {ranks}."
+        elif peers > _NOTABLE_SHARE:
+            advice = "A slow rank holds the run back. See what else uses its cores, or its GPU, or lower --nprocs."
+        else:
+            return
+        self._advised = True
+        _log.warning(advice)

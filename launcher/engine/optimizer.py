@@ -1,63 +1,98 @@
-"""Optimizers whose state is keyed by structured parameter name.
+"""What a step updates besides weights. Each part's `state` is its tensors, by their keys in `checkpoint.pdopt`."""
 
-Paddle's own keys are numbered in the order in which layers were built, so under another order they
-silently swap the moments.
-"""
-
+import re
 from collections.abc import Mapping
 
-import numpy as np
 import paddle
 
-from psenet.configs.schema import TrainConfig
-from psenet.launcher.runs.checkpoint import Arrays
+from psenet.configs.schema.training import TrainConfig
+from psenet.errors import ConfigError
 
-_BETAS = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}
+Tensors = Mapping[str, paddle.Tensor]
+
+_WEIGHT_DECAYS = {"Adam": 0.0, "AdamW": 0.01, "SGD": 5e-4}
 
 
-def optimizer_slots(config: TrainConfig) -> tuple[str, ...]:
+def build_optimizer(parameters: list[paddle.Tensor], config: TrainConfig) -> paddle.optimizer.Optimizer:
+    decay = _WEIGHT_DECAYS[config.optimizer] if config.weight_decay is None else config.weight_decay
+    if config.optimizer == "AdamW":
+        return paddle.optimizer.AdamW(config.lr, parameters=parameters, weight_decay=decay)
+    common = {"parameters": parameters, "weight_decay": decay or None}
     if config.optimizer == "Adam":
-        return ("moment1", "moment2", *_BETAS)
-    return ("velocity",) if config.momentum else ()
+        return paddle.optimizer.Adam(config.lr, **common)
+    if config.momentum:
+        return paddle.optimizer.Momentum(config.lr, config.momentum, **common)
+    return paddle.optimizer.SGD(config.lr, **common)
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, paddle.Tensor], config: TrainConfig) -> None:
-        self._parameters, self._slots = parameters, optimizer_slots(config)
-        decay = config.weight_decay
-        if decay is None:
-            decay = 5e-4 if config.optimizer == "SGD" else 0.0
-        common = {"parameters": list(parameters.values()), "weight_decay": decay or None}
-        if config.optimizer == "Adam":
-            self._inner = paddle.optimizer.Adam(config.lr, *_BETAS.values(), **common)
-        elif config.momentum:
-            self._inner = paddle.optimizer.Momentum(config.lr, config.momentum, **common)
-        else:
-            self._inner = paddle.optimizer.SGD(config.lr, **common)
+    """Any of Paddle's, with its state keyed `<parameter>/<slot>`.
 
-    def step(self, rate: float) -> None:
-        self._inner.set_lr(rate)
+    Paddle's own keys are numbered in the order in which layers were built, so under another order they
+    silently swap the moments.
+    """
+
+    def __init__(self, inner: paddle.optimizer.Optimizer, parameters: Tensors) -> None:
+        if not isinstance(inner, paddle.optimizer.Optimizer) or "LR_Scheduler" in inner.state_dict():
+            raise ConfigError(
+                f"build_optimizer returned a {type(inner).__name__} that cannot be used. Return one of "
+                "paddle.optimizer with the plain number that it is given as its rate: train_cfg.schedule changes that."
+            )
+        self._inner, self._names = inner, {parameter.name: name for name, parameter in parameters.items()}
+        # Paddle would make the slots at a parameter's first update, and until then leave restored ones out of a save.
+        inner._create_accumulators(paddle.static.default_main_program().global_block(), list(parameters.values()))
+
+    def step(self, learning_rate: float) -> None:
+        self._inner.set_lr(learning_rate)
         self._inner.step()
 
-    def clear_gradients(self) -> None:
-        self._inner.clear_grad(set_to_zero=False)  # frees them for the forward pass, when memory is scarcest
+    def state(self) -> Tensors:
+        state = {}
+        for key, tensor in self._inner.state_dict().items():  # such as conv2d_3.w_0_moment1_0
+            owners = [key[: gap.start()] for gap in re.finditer("_", key) if key[: gap.start()] in self._names]
+            if owners:
+                state[f"{self._names[owners[-1]]}/{key[len(owners[-1]) + 1 :].rpartition('_')[0]}"] = tensor
+        return state
 
-    def state(self) -> Arrays:
-        tensors = self._inner.state_dict()
-        return {
-            f"{name}/{slot}": tensors[key].numpy()
-            for name, parameter in self._parameters.items()
-            for slot in self._slots
-            if (key := f"{parameter.name}_{slot}_0") in tensors
-        }
 
-    def restore(self, state: Arrays) -> None:
-        """Slots that `state` lacks start fresh, as after a change of optimizer or of `freeze_bn`."""
-        tensors = {}
-        for name, parameter in self._parameters.items():
-            for slot in self._slots:
-                array = state.get(f"{name}/{slot}")
-                if array is None:
-                    array = np.array([_BETAS[slot]]) if slot in _BETAS else np.zeros(parameter.shape)
-                tensors[f"{parameter.name}_{slot}_0"] = paddle.to_tensor(array.astype(np.float32, copy=False))
-        self._inner.set_state_dict(tensors)
+class LossScaler:
+    """Keeps float16 gradients in range. It uses the step's one finiteness check, and so reads nothing back."""
+
+    _GROWTH_INTERVAL = 2000
+
+    def __init__(self) -> None:
+        #: The scale, and the steps since it last changed.
+        self._values = paddle.to_tensor([2.0**15, 0], "float64", paddle.CPUPlace())
+
+    @property
+    def scale(self) -> float:
+        return float(self._values.numpy()[0])
+
+    def update(self, overflowed: bool) -> None:
+        scale, good_steps = self._values.numpy().tolist()
+        good_steps += 1
+        if overflowed or good_steps == self._GROWTH_INTERVAL:
+            scale, good_steps = scale * (0.5 if overflowed else 2), 0
+        self._values = paddle.to_tensor([scale, good_steps], "float64", paddle.CPUPlace())
+
+    def state(self) -> Tensors:
+        return {"amp/scaler": self._values}
+
+
+class MovingAverage:
+    """Of all parameters, among which Paddle counts the BatchNorm statistics."""
+
+    def __init__(self, model: paddle.nn.Layer, decay: float) -> None:
+        parameters = {id(parameter) for parameter in model.parameters()}
+        self._weights = {key: tensor for key, tensor in model.state_dict().items() if id(tensor) in parameters}
+        self._averages = {key: tensor.detach().clone() for key, tensor in self._weights.items()}
+        self._decay = decay
+
+    @paddle.no_grad()
+    def update(self, step: int) -> None:
+        decay = min(self._decay, (1 + step) / (10 + step))  # forget the initial weights quickly
+        for key, average in self._averages.items():
+            average.add_((self._weights[key] - average).scale_(1 - decay))
+
+    def state(self) -> Tensors:
+        return {f"{key}/ema": average for key, average in self._averages.items()}

@@ -1,13 +1,18 @@
-"""Where a run stands, and the rate and evaluations that follow from that, whatever the number of ranks."""
+"""Where a run stands, its learning rate there, and when it ends. None of it depends on the number of ranks."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
 
-from psenet.configs.schema import Config, TrainConfig
+from psenet.configs.schema.training import TrainConfig
+from psenet.launcher.runs.best import merit
+from psenet.launcher.runs.metrics import Row
 
-Split = Literal["val", "test"]
-#: An evaluation on a split, or the tuning of the thresholds on `val`.
-Due = Literal["val", "tune", "test"]
+#: From the share of the run that is done to the share of `lr` that is left.
+_DECAYS = {
+    "polylr": lambda done: (1 - done) ** 0.9,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "constant": lambda done: 1.0,
+}
 
 
 @dataclass(frozen=True)
@@ -40,21 +45,30 @@ class Position:
 
 
 def learning_rate(config: TrainConfig, position: Position) -> float:
-    """The rate of the step that starts at `position`."""
+    """Of the step that starts at `position`."""
     if isinstance(config.schedule, str):
-        decay = (1 - position.batch / (config.epoch * position.steps_per_epoch)) ** 0.9
+        decay = _DECAYS[config.schedule](position.batch / (config.epoch * position.steps_per_epoch))
     else:
         decay = 0.1 ** sum(position.epoch >= epoch for epoch in config.schedule)
     warmth = min(1.0, (position.step + 1) / config.warmup_steps) if config.warmup_steps else 1.0
     return config.lr * decay * warmth
 
 
-def splits_due(config: Config, position: Position) -> list[Due]:
-    """The evaluations that follow the step which ends at `position`."""
-    every, last = config.train_cfg.eval_every, not position.steps_left(config.train_cfg.epoch)
-    if not every or not position.step or position.iter or (position.epoch % every and not last):
-        return []
-    splits: list[Due] = ["val"] if config.data.val else []
-    if splits and last and config.train_cfg.tune_thresholds:
-        splits.append("tune")
-    return [*splits, "test"] if config.data.test and (last or not splits) else splits
+class EarlyStopping:
+    """Counts the validations since the last new best. Fed the rows of `metrics.jsonl`, it needs no saved state."""
+
+    def __init__(self, metric: str, patience: int | None) -> None:
+        self._metric, self._patience = metric, patience
+        self._best, self._since_best = -math.inf, 0
+
+    def update(self, row: Row) -> bool:
+        """Whether the run ends at this row."""
+        if not self._patience or (row.get("event"), row.get("split")) != ("eval", "val"):
+            return False
+        score = merit(row, self._metric)
+        # The best weights also change for a lower score, when the validation data has changed.
+        if score > self._best or (row.get("best") and score != self._best):
+            self._best, self._since_best = score, 0
+        else:
+            self._since_best += 1
+        return self._since_best >= self._patience

@@ -1,104 +1,293 @@
-"""Readies the save folder for a run. Nothing there changes until every check has passed."""
+"""From a task to a job: check it, find what to resume, and ready the run folder, which changes only at the end."""
 
+import contextlib
+import logging
 import math
 import uuid
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from psenet.configs.loader import to_plain
-from psenet.configs.schema import Config
-from psenet.datasets.loading.plan import LoaderPlan
-from psenet.errors import CheckpointError, StorageError
-from psenet.launcher.engine.changes import allowed_changes
-from psenet.launcher.engine.events import Outcome
-from psenet.launcher.engine.job import DataFacts, Job, Request, start_of
-from psenet.launcher.engine.origin import Found, find_origin, resumes_in_place
-from psenet.launcher.engine.preflight import Notify, initial_weights, model_shapes
+from psenet.configs.schema.training import LoaderConfig, TrainConfig
+from psenet.datasets.loading.handles import sharing_lmdb
+from psenet.datasets.loading.order import SampleOrder
+from psenet.datasets.loading.plan import Machine, plan_loading
+from psenet.errors import CheckpointError, ConfigError, DataError, InputError, PSENetError, StorageError
+from psenet.launcher.engine.job import Job
 from psenet.launcher.engine.schedule import learning_rate
+from psenet.launcher.engine.task import Task
 from psenet.launcher.runs import best
-from psenet.launcher.runs.checkpoint import WEIGHTS, Checkpoint, Manifest, save_arrays
+from psenet.launcher.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint, Manifest, OriginalCheckpoint, flat_config
 from psenet.launcher.runs.folder import KEPT_GENERATIONS, LAST_EPOCHS, RunFolder, keeps_weights_of
+from psenet.launcher.runs.inputs import INPUTS
 from psenet.launcher.runs.metrics import copy_rows
-from psenet.launcher.runs.original import OriginalCheckpoint
-from psenet.models.weights.fitting import Shape, fit_weights
+from psenet.launcher.runs.saved_model import open_model
+from psenet.launcher.runtime.accelerators import Placement
+from psenet.models.weights.fitting import Shape
 from psenet.system import files
+from psenet.system.user_code import check_main_guard, format_exception
+
+_log = logging.getLogger(__name__)
+
+Found = Checkpoint | OriginalCheckpoint
+#: By dotted key, the saved value and the present one.
+Changes = Mapping[str, tuple[Any, Any]]
 
 
-def open_job(request: Request, data: DataFacts, loading: LoaderPlan, notify: Notify) -> Job:
-    """Call this while holding the folder's lock."""
-    checkpoint = None
-    if found := find_origin(request, notify):
-        checkpoint = _take_up(request, data, found, notify)
+@dataclass(frozen=True)
+class Destination:
+    """What `--checkpoint`, `--resume` and `--overwrite` mean together."""
+
+    folder: RunFolder
+    #: A folder that must hold a checkpoint, or True for the save folder if it holds one.
+    resume: Path | bool = False
+    overwrite: bool = False
+
+    @property
+    def in_place(self) -> bool:
+        if isinstance(self.resume, Path):
+            return self.resume.resolve() == self.folder.path.resolve()
+        return self.resume
+
+    def check(self) -> None:
+        """What needs no lock, and so can come before the save folder is made."""
+        if self.overwrite and self.in_place:
+            raise CheckpointError("--resume continues the run that --overwrite would delete. Use only one of them.")
+        if not isinstance(self.resume, Path):
+            return
+        if self.resume.is_file():
+            raise CheckpointError(
+                f"--resume {self.resume}: that is a file. To continue its run, give the folder: --resume "
+                f"{self.resume.parent}. To start a new run from weights, use -o train_cfg.pretrain=FILE."
+            )
+        if not (RunFolder(self.resume).holds_checkpoint() or (self.in_place and (self.resume / INPUTS).exists())):
+            raise CheckpointError(
+                f"--resume {self.resume}: there is no checkpoint.json in that folder. Give the folder of an "
+                "earlier run, or use --resume without a folder to start if there is nothing to continue."
+            )
+        origin = self.resume.resolve()
+        run = RunFolder(origin.parent.parent)
+        if run.owns(origin) and self.folder.path.resolve() in (origin, run.path):
+            raise CheckpointError(
+                f"--resume {self.resume}: that is one checkpoint of {run.path}, which its next save may remove. "
+                "To go on from it, choose a new folder with --checkpoint."
+            )
+
+    def find_origin(self) -> Found | None:
+        """The checkpoint to continue from, or None for a fresh start. Call this while holding the folder's lock."""
+        folder = self.folder
+        if self.in_place:
+            found = folder.newest()
+            if found is None and (kept := [path.name for path in folder.kept_weights()]):
+                raise CheckpointError(
+                    f"{folder.path} has no checkpoint to continue, and a fresh start would delete {', '.join(kept)}. "
+                    "Choose another folder with --checkpoint, or use --overwrite in place of --resume."
+                )
+            if found is None and folder.holds_run():
+                _log.info(f"{folder.path} has no checkpoint, since its run ended before the first save. Starting over.")
+            return found
+        origin = RunFolder(self.resume).newest() if isinstance(self.resume, Path) else None
+        if self.overwrite or not folder.holds_run():
+            return origin
+        if origin is None:
+            raise CheckpointError(
+                f"{folder.path} already holds a run. Continue it with --resume, delete it with --overwrite, "
+                "or choose another folder with --checkpoint."
+            )
+        own = folder.newest()
+        if isinstance(own, Checkpoint) and origin.run_id in own.manifest.lineage:
+            return own
+        raise CheckpointError(
+            f"{folder.path} holds a run that does not descend from {self.resume}. Continue it with a bare "
+            "--resume, delete it with --overwrite, or choose another folder with --checkpoint."
+        )
+
+
+def check_batch(batch_size: int, ranks: int) -> None:
+    if batch_size < ranks:
+        raise ConfigError(
+            f"data.batch_size is {batch_size}, which leaves some of the {ranks} ranks without a sample. It is "
+            f"the batch of all ranks together: set it to {ranks} or more, or lower --nprocs."
+        )
+
+
+def plan_job(
+    make_task: Callable[[], Task],
+    config: dict[str, Any],
+    data: LoaderConfig,
+    options: TrainConfig,
+    placement: Placement,
+    folder: RunFolder,
+) -> tuple[Task, Job]:
+    """Check a task's data and settings against this node. The task is the parent's own instance."""
+    _check_devices(options, placement)
+    check_batch(data.batch_size, placement.ranks)
+    in_main = {name: key for key, name in _names(config) if name.startswith("__main__:")}
+    for name, key in in_main.items():
+        check_main_guard(name, key)
+    with _asking("Building the task and its data sets"):
+        task = make_task()
+        plan = task.prepare()
+    order = SampleOrder(plan.length, data.batch_size, options.seed, plan.weights)
+    if shortfall := order.shortfall(plan.noun):
+        raise DataError(shortfall)
+    if options.patience and not (plan.val_fingerprint and options.eval_every):
+        raise ConfigError(
+            f"train_cfg.patience is {options.patience}, but this run never validates. Give it validation data and "
+            "a train_cfg.eval_every of 1 or more, or set train_cfg.patience=None."
+        )
+    loading = plan_loading(
+        data.num_workers,
+        Machine.here(),
+        ranks=placement.local_ranks,
+        on_gpu=not placement.accelerator.is_host,
+        batch_bytes=-(-data.batch_size // placement.ranks) * plan.sample_bytes,
+    )
+    _log.info(f"Using {placement}.")
+    _log.info(str(loading))
+    return task, Job(
+        make_task=make_task,
+        plan=plan,
+        config=config,
+        options=options,
+        names_main=bool(in_main),
+        order=order,
+        loading=loading,
+        folder=folder,
+    )
+
+
+def open_run(task: Task, job: Job, destination: Destination, origin: Found | None, changes: Changes) -> Job:
+    """Make `origin` the folder's newest checkpoint, or empty the folder for a fresh start."""
+    shapes, checkpoint = model_shapes(task), None
+    if origin:
+        checkpoint = _take_up(job, origin, shapes, changes)
+        _copy_history(destination, checkpoint)
     else:
-        _start_fresh(request, notify)
-    lineage = checkpoint.manifest.lineage if checkpoint else [uuid.uuid4().hex]
-    job = Job(request=request, data=data, loading=loading, lineage=lineage, checkpoint=checkpoint)
-    if job.steps and (name := best.set_aside_unless(request.folder.path, job.val_fingerprint)):
-        notify(f"This run no longer validates as it did, so its best weights so far are now named {name}.")
-    with files.writing_to(request.folder.logs):
-        request.folder.logs.mkdir(exist_ok=True)
+        _start_fresh(task, job, shapes)
+    job = replace(job, lineage=checkpoint.manifest.lineage if checkpoint else [uuid.uuid4().hex])
+    job = job.starting_from(checkpoint)
+    if checkpoint and job.start.steps_left(job.options.epoch) and not job.ended_early:
+        _log.info(_resume_notice(job, checkpoint.manifest, changes))
+    if job.last_step > job.start.step and (name := best.set_aside_unless(job.folder.path, job.val_fingerprint)):
+        _log.warning(f"This run no longer validates as it did, so its best weights so far are now named {name}.")
     return job
 
 
-def idle_outcome(job: Job) -> Outcome | None:
-    """How the run stands, if there is nothing for ranks to do."""
-    if job.steps or job.splits_owed():
-        return None
-    unfinished = job.start.steps_left(job.config.train_cfg.epoch)
-    return Outcome(job.start.step, "--stop-after" if unfinished else "already finished")
+def model_shapes(task: Task) -> dict[str, Shape]:
+    """The model is built on the CPU, so the parent takes no device's memory. A calling program notices nothing."""
+    import paddle
 
-
-def _start_fresh(request: Request, notify: Notify) -> None:
-    shapes = model_shapes(request.config.model)
-    folder, weights = request.folder, initial_weights(request.config, shapes, notify)
-    if (frozen := request.config.train_cfg.freeze_stages) and next(iter(shapes)) not in weights:
-        notify(
-            f"Warning: train_cfg.freeze_stages is {frozen}, but the backbone's first layer starts fresh, and would "
-            "stay random. Set it to 0."
+    device, generators = paddle.get_device(), paddle.get_rng_state("cpu")
+    paddle.set_device("cpu")
+    try:
+        with _asking(f"{type(task).__name__}.build_model"):
+            model = task.build_model()
+    finally:
+        paddle.set_device(device)
+        paddle.set_rng_state(generators, "cpu")
+    if not isinstance(model, paddle.nn.Layer) or all(parameter.stop_gradient for parameter in model.parameters()):
+        raise ConfigError(
+            f"{type(task).__name__}.build_model returned a {type(model).__name__} with nothing to train. "
+            "Return a paddle.nn.Layer that has parameters."
         )
-    _require_room(request, shapes, epochs_done=0)
-    folder.clear()
-    if weights:
-        with files.writing_to(folder.path):
-            folder.generations.mkdir(exist_ok=True)
-            save_arrays(folder.initial_weights, weights)
+    return {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
 
 
-def _take_up(request: Request, data: DataFacts, found: Found, notify: Notify) -> Checkpoint:
-    """Make `found` the save folder's newest generation."""
-    config, folder = request.config, request.folder
-    if isinstance(found, OriginalCheckpoint):
-        manifest, changes = _manifest_of_original(found, config, data), []
-    else:
-        manifest, changes = found.manifest, allowed_changes(found, config, data.fingerprints["train"])
-    if start_of(manifest, data).steps_left(config.train_cfg.epoch):
-        _require_room(request, model_shapes(config.model), manifest.epoch)
-        notify(_resume_notice(request, manifest, data, changes))
+@contextlib.contextmanager
+def _asking(what: str) -> Iterator[None]:
+    """Runs a task's code in the parent, where a failure is the input's and no restart would help."""
+    try:
+        with sharing_lmdb():
+            yield
+    except PSENetError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what} failed:\n{format_exception(error)}") from error
 
+
+def _names(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each text in the config that ranks may look up, with its key. Callbacks run in the parent."""
+
+    def texts(value: Any) -> Iterator[str]:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, list | dict):
+            yield from (text for item in (value.values() if isinstance(value, dict) else value) for text in texts(item))
+
+    return ((key, text) for key, value in flat_config(config) if key != "train_cfg.callbacks" for text in texts(value))
+
+
+def _check_devices(options: TrainConfig, placement: Placement) -> None:
+    accelerator = placement.accelerator
+    if options.precision and options.precision not in (offered := accelerator.precisions()):
+        raise ConfigError(
+            f"train_cfg.amp is {options.amp!r}, which works only on GPUs and other devices that have that type, and "
+            f"this {accelerator.name.upper()} does not. "
+            f"Set -o train_cfg.amp={offered[0] if offered else False}."
+        )
+    if options.sync_bn and accelerator.is_host and placement.ranks > 1:
+        _log.warning("train_cfg.sync_bn has no effect on CPUs. Each rank keeps its own statistics.")
+
+
+def _start_fresh(task: Task, job: Job, shapes: dict[str, Shape]) -> None:
+    pretrained = None
+    if pretrain := job.options.pretrain:
+        if not (path := Path(pretrain).expanduser()).exists():
+            remedy = f"Run `psenet train {path.name}` first, or set" if path.parent == Path("checkpoints") else "Set"
+            raise CheckpointError(
+                f"train_cfg.pretrain is {pretrain}, which does not exist. "
+                f"{remedy} it to a run folder or a .pdparams file."
+            )
+        pretrained = open_model(path)
+    weights = task.initial_weights(shapes, pretrained)
+    _require_room(job, shapes, epochs_done=0)
+    job.folder.clear()
+    job.folder.keep_initial_weights(weights)
+
+
+def _take_up(job: Job, found: Found, shapes: dict[str, Shape], changes: Changes) -> Checkpoint:
+    folder, state = job.folder, found.read()
+    _require_same_model(found, {key: array.shape for key, array in state.weights.items()}, shapes, changes)
+    manifest = found.manifest if isinstance(found, Checkpoint) else _manifest_of_original(found, job)
+    if manifest.epoch < job.options.epoch:
+        _require_room(job, shapes, manifest.epoch)
     if not folder.owns(found.folder):
-        state = found.read()
         folder.clear()
-        checkpoint = folder.save(replace(manifest, lineage=[*manifest.lineage, uuid.uuid4().hex]), state, previous=None)
-    elif isinstance(found, OriginalCheckpoint):
+        return folder.save(replace(manifest, lineage=[*manifest.lineage, uuid.uuid4().hex]), state, previous=None)
+    if isinstance(found, OriginalCheckpoint):
         folder.keep_original(found)
-        checkpoint = folder.save(manifest, found.read(), previous=None)
-    else:
-        checkpoint = folder.restore(found)
-    # A branch gets its origin's history. The metrics come last, so that a kill on the way is made up for here.
-    if isinstance(request.resume, Path) and not resumes_in_place(request) and not folder.metrics.exists():
-        best.copy_best(request.resume, folder.path)
-        copy_rows(RunFolder(request.resume).metrics, folder.metrics, manifest.step)
-    return checkpoint
+        return folder.save(manifest, state, previous=None)
+    return folder.restore(found)
 
 
-def _manifest_of_original(found: OriginalCheckpoint, config: Config, data: DataFacts) -> Manifest:
-    fit = fit_weights(model_shapes(config.model), found.read().weights, str(found.folder / WEIGHTS))
-    if fit.missing or fit.mismatched or fit.unused:
-        raise CheckpointError(
-            f"{found.folder}: the model has changed. {fit.report()}\nUse the config that it was trained with, "
-            "or start a new run from these weights with train_cfg.pretrain and another --checkpoint."
-        )
-    steps_per_epoch = data.order.steps_per_epoch
+def _copy_history(destination: Destination, checkpoint: Checkpoint) -> None:
+    """A branch gets its origin's. The metrics come last, so that a kill on the way is made up for here."""
+    origin, folder = destination.resume, destination.folder
+    if isinstance(origin, Path) and not destination.in_place and not folder.metrics.exists():
+        best.copy_best(origin, folder.path)
+        copy_rows(RunFolder(origin).metrics, folder.metrics, checkpoint.manifest.step)
+
+
+def _require_same_model(found: Found, saved: dict[str, Shape], shapes: dict[str, Shape], changes: Changes) -> None:
+    if not (differing := [key for key in shapes | saved if saved.get(key) != shapes.get(key)]):
+        return
+    settings = [
+        f"{key} was saved as {old!r} and is now {new!r}"
+        for key, (old, new) in changes.items()
+        if key.startswith(("model.", "task."))
+    ]
+    old, new = (list(side[differing[0]]) if differing[0] in side else "none" for side in (saved, shapes))
+    raise CheckpointError(
+        f"{found.folder / (MANIFEST if settings else WEIGHTS)}: the model has changed: "
+        f"{'; '.join([*settings, f'{differing[0]} is {old} but the model has {new}'])}. Put the saved model back, or "
+        "start a new run from these weights with train_cfg.pretrain and another --checkpoint."
+    )
+
+
+def _manifest_of_original(found: OriginalCheckpoint, job: Job) -> Manifest:
+    steps_per_epoch = job.order.steps_per_epoch
     step = found.epoch * steps_per_epoch + found.iter
     return Manifest(
         epoch=step // steps_per_epoch,
@@ -106,31 +295,29 @@ def _manifest_of_original(found: OriginalCheckpoint, config: Config, data: DataF
         step=step,
         steps_per_epoch=steps_per_epoch,
         lineage=[found.run_id],
-        data_fingerprint=data.fingerprints["train"],
-        config=to_plain(config),
+        data_fingerprint=job.plan.fingerprint,
+        config=job.config,
     )
 
 
-def _resume_notice(request: Request, manifest: Manifest, data: DataFacts, changes: list[str]) -> str:
-    start, options = start_of(manifest, data), request.config.train_cfg
-    changed = f" Changed since the checkpoint: {'; '.join(changes)}." if changes else ""
+def _resume_notice(job: Job, saved: Manifest, changes: Changes) -> str:
+    start, options = job.start, job.options
+    changed = [f"{key} from {old!r} to {new!r}" for key, (old, new) in changes.items()]
+    changed += ["the training data"] * (saved.data_fingerprint != job.plan.fingerprint)
     return (
         f"Resuming after step {start.step}, in epoch {start.epoch + 1} of {options.epoch}, "
         f"{start.batch / (options.epoch * start.steps_per_epoch):.1%} through the schedule, "
-        f"at a rate of {learning_rate(options, start):.3g}.{changed}"
-    )
+        f"at a rate of {learning_rate(options, start):.3g}."
+    ) + f" Changed since the checkpoint: {'; '.join(changed)}." * bool(changed)
 
 
-def _require_room(request: Request, shapes: dict[str, Shape], epochs_done: int) -> None:
-    """Room for all that the run will add: generations, the weights of some epochs, and the best weights."""
-    from psenet.launcher.engine.optimizer import optimizer_slots  # it imports Paddle
-
-    options, folder = request.config.train_cfg, request.folder
-    slots = [slot for slot in optimizer_slots(options) if not slot.endswith("_pow_acc")]  # those are one number
-    copies = 1 + len(slots) + bool(options.ema)
+def _require_room(job: Job, shapes: dict[str, Shape], epochs_done: int) -> None:
+    """Room for all that the run will add: checkpoints, the weights of some epochs, and the best weights."""
+    options, folder = job.options, job.folder
+    copies = 1 + (bool(options.momentum) if options.optimizer == "SGD" else 2) + bool(options.ema)
     generations = max(1, KEPT_GENERATIONS + 1 - len(folder.steps()))
     coming = range(max(epochs_done, options.epoch - LAST_EPOCHS) + 1, options.epoch + 1)
-    kept = sum(keeps_weights_of(epoch, options.epoch) for epoch in coming) + bool(request.config.data.val)
+    kept = sum(keeps_weights_of(epoch, options.epoch) for epoch in coming) + bool(job.val_fingerprint)
     weights = 4 * sum(math.prod(shape) for shape in shapes.values())
     try:
         files.require_space(folder.path, weights * (copies * generations + kept))

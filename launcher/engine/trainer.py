@@ -1,128 +1,149 @@
 """A rank's model and optimizer, and one step of them."""
 
 import contextlib
+import logging
 import math
-from dataclasses import dataclass
+import random
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
-from psenet.configs.schema import Config
-from psenet.datasets.loading.order import rank_share
-from psenet.errors import NonFiniteError
-from psenet.launcher.engine.extras import LossScaler, MovingAverage
-from psenet.launcher.engine.optimizer import Optimizer
+from psenet.configs.schema.training import TrainConfig
+from psenet.errors import ConfigError, NonFiniteError
+from psenet.launcher.engine.batches import Part
+from psenet.launcher.engine.evaluation import check_means
+from psenet.launcher.engine.gradients import Gradients
+from psenet.launcher.engine.optimizer import LossScaler, MovingAverage, Optimizer, Tensors, build_optimizer
 from psenet.launcher.engine.schedule import Position, learning_rate
-from psenet.launcher.runs.checkpoint import State
-from psenet.launcher.runtime.group import Group
-from psenet.models.backbones import freeze_stages
-from psenet.models.ops import tune
+from psenet.launcher.engine.task import Task
+from psenet.launcher.runs.checkpoint import Arrays, State
+from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.models.ops.batch_norm import freeze_batch_norm, synchronise_batch_norm
-from psenet.models.preprocess import normalise
-from psenet.models.pse.loss import pse_loss
-from psenet.models.pse.network import PSENet
 
-_METERS = ("loss_text", "loss_kernel", "iou_text", "iou_kernel")
-
-
-@dataclass(frozen=True)
-class StepResult:
-    #: The rate, the gradient's norm, and means over the global batch.
-    values: dict[str, float]
-    #: Whether any rank wants to stop.
-    stop: bool
+_log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, config: Config, group: Group, start: State | None, *, overlap: bool) -> None:
-        """`overlap` lets `DataParallel` exchange gradients during `backward`, which suits NCCL. Gloo would
-        abort there whenever a peer is 30 s behind, so without it they are exchanged afterwards."""
-        options = config.train_cfg
-        self._config, self._group, self._overlap = config, group, overlap
-        paddle.seed(options.seed)
-        self.model = tune(PSENet(config.model), paddle.get_device().partition(":")[0])
-        freeze_stages(self.model, options.freeze_stages)
+    def __init__(
+        self, task: Task, options: TrainConfig, batch_size: int, group: ProcessGroup, noun: str = "samples"
+    ) -> None:
+        self._task, self._options, self._batch_size, self._group, self._noun = task, options, batch_size, group, noun
+        self.model = build_model(task, options.seed)
         if options.freeze_bn:
             freeze_batch_norm(self.model)
-        if options.sync_bn and paddle.get_device() != "cpu" and group.size > 1:
+        if options.sync_bn and not group.accelerator.is_host and group.size > 1:
             synchronise_batch_norm(self.model)
-        weights = self.model.state_dict()
-        for key, array in (start.weights if start else {}).items():
-            weights[key].set_value(array)
-        self._replica = group.replicate(self.model)
+        group.accelerator.tune(self.model)
         trained = {name: tensor for name, tensor in self.model.named_parameters() if not tensor.stop_gradient}
-        self._parameters = list(trained.values())
-        self._optimizer = Optimizer(trained, options)
-        self._precision = "float16" if options.amp is True else options.amp
-        self._scaler = LossScaler() if self._precision == "float16" else None
-        self._average = MovingAverage(weights, options.ema) if options.ema else None
-        self._stateful = [part for part in (self._optimizer, self._scaler, self._average) if part]
-        if start and start.optimizer:
-            for holder in self._stateful:
-                holder.restore(start.optimizer)
+        parameters = list(trained.values())
+        self._gradients = Gradients(parameters, group, overlap=not group.accelerator.is_host)
+        own = task.build_optimizer(self.model, options.lr)
+        self._optimizer = Optimizer(build_optimizer(parameters, options) if own is None else own, trained)
+        self._scaler = LossScaler() if options.precision == "float16" else None
+        self._average: MovingAverage | None = None
+        self._keys: list[str] | None = None
+
+    def restore(self, saved: State) -> None:
+        """Give every rank the state of rank 0. What that lacks starts fresh, as after a change of optimizer."""
+        load(self.model.state_dict(), saved.weights, self._group)
+        if self._options.ema:
+            self._average = MovingAverage(self.model, self._options.ema)
+        load(self._other_state(), saved.optimizer, self._group)
 
     def state(self) -> State:
-        return State(
-            {key: tensor.numpy() for key, tensor in self.model.state_dict().items()},
-            {key: array for part in self._stateful for key, array in part.state().items()},
-        )
+        weights, others = self.model.state_dict(), self._other_state()
+        return State(*({key: tensor.numpy() for key, tensor in tensors.items()} for tensors in (weights, others)))
 
-    def step(self, batch: dict[str, Any], position: Position, stop: bool) -> StepResult:
-        """Take the step that starts at `position`. The ranks agree on `stop` in the same exchange."""
-        options = self._config.train_cfg
-        scale = self._scaler.scale if self._scaler else 1.0
-        meters = self._backward(batch, scale)
-        shared = paddle.concat([meters, paddle.full([1], float(stop))])
-        shared = self._group.sum(shared, gradients_of=() if self._overlap else self._parameters)
-        gradients = [parameter.grad.detach() for parameter in self._parameters]
-        squares = paddle.concat([paddle._C_ops.squared_l2_norm(g).reshape([1]) for g in gradients])
-        # The step's only transfer from the device.
-        *totals, stops, square = self._group.read(paddle.concat([shared, squares.sum(keepdim=True)]))
+    def step(self, parts: Sequence[Part], position: Position, stop: bool) -> tuple[dict[str, float], bool]:
+        """Take the step that starts at `position`. Returns its values, and whether any rank wants to `stop`."""
+        options, scale = self._options, self._scaler.scale if self._scaler else 1.0
+        seed_generators(options.seed, position.step, self._group.rank)
+        means = sum(self._backward(part, scale, last=part is parts[-1]) for part in parts)
+        *totals, stops, square = self._gradients.exchange(paddle.concat([means, paddle.full([1], float(stop))]))
 
-        values = dict(zip(_METERS, totals, strict=True))
-        loss, norm = values["loss_text"] + values["loss_kernel"], math.sqrt(square) / scale
+        rate, norm = learning_rate(options, position), math.sqrt(square) / scale
+        values = {"lr": rate, **dict(zip(self._keys or (), totals, strict=True))}
         overflowed = not math.isfinite(norm)
-        if not math.isfinite(loss) or (overflowed and scale <= 1):
-            raise self._non_finite("gradient" if math.isfinite(loss) else "loss", batch, position)
-        rate = learning_rate(options, position)
+        if not math.isfinite(values["loss"]) or (overflowed and scale <= 1):
+            raise self._non_finite("gradient" if math.isfinite(values["loss"]) else "loss", parts, position)
         if not overflowed:
-            factor = min(1.0, (options.clip_grad or math.inf) / max(norm, 1e-12)) / scale
-            if factor != 1:
-                for gradient in gradients:
-                    gradient.scale_(factor)
+            self._gradients.scale(min(1.0, (options.clip_grad or math.inf) / max(norm, 1e-12)) / scale)
             self._optimizer.step(rate)
             values["grad_norm"] = norm
-        self._optimizer.clear_gradients()
+        self._gradients.clear()
         if self._scaler:
             self._scaler.update(overflowed)
         if self._average:
             self._average.update(position.step)
-        return StepResult({"lr": rate, "loss": loss, **values}, stops > 0)
+        return values, stops > 0
 
-    def _backward(self, batch: dict[str, Any], scale: float) -> paddle.Tensor:
-        """Accumulate this rank's gradients. Returns its part of the global batch's mean meters."""
-        count, batch_size = len(batch["names"]), self._config.data.batch_size
-        # The same number on every rank, or SyncBatchNorm's collectives would not pair up.
-        passes = min(batch_size // self._group.size, self._config.train_cfg.accumulate)
-        meters = []
-        for index in range(passes):
-            part = rank_share(count, index, passes)
-            images, masks = (batch[key][part.start : part.stop] for key in ("images", "masks"))
-            exchange = self._group.size == 1 or (self._overlap and index == passes - 1)
-            with contextlib.nullcontext() if exchange else self._replica.no_sync():
-                inputs = normalise(images)
-                with paddle.amp.auto_cast(dtype=self._precision) if self._precision else contextlib.nullcontext():
-                    logits = self._replica(inputs)
-                losses = pse_loss(logits, masks, self._config.model.detection_head)
-                # Gradients are averaged over ranks, so this weighs every sample alike even if shares differ.
-                ((losses.text + losses.kernels).sum() * (scale * self._group.size / batch_size)).backward()
-            meters.append(paddle.stack([meter.detach() for meter in losses]))
-        return paddle.concat(meters, axis=1).sum(axis=1) / batch_size
+    def _other_state(self) -> Tensors:
+        parts: list[Any] = [self._optimizer, self._scaler, self._average]
+        return {key: tensor for part in parts if part for key, tensor in part.state().items()}
 
-    def _non_finite(self, what: str, batch: dict[str, Any], position: Position) -> NonFiniteError:
-        names = [name for share in self._group.gather(batch["names"]) for name in share]
+    def _backward(self, part: Part, scale: float, last: bool) -> paddle.Tensor:
+        """Add a part's gradients. Returns its means, weighted so that those of all parts and ranks add up."""
+        precision, share = self._options.precision, len(part.names) / self._batch_size
+        with paddle.amp.auto_cast(dtype=precision) if precision else contextlib.nullcontext():
+            returned = self._task.loss(self.model, part.batch)
+        means = self._checked(returned if isinstance(returned, Mapping) else {"loss": returned})
+        if means["loss"].stop_gradient:
+            _log.warning(f"Warning: {type(self._task).__name__}.loss returned a loss that no parameter bears on.")
+        self._gradients.backward(means["loss"] * (share * scale), last)
+        return paddle.concat([mean.detach() for mean in means.values()]) * share
+
+    def _checked(self, values: Mapping[str, Any]) -> dict[str, paddle.Tensor]:
+        """Float32 tensors of shape (1,), in one order for the whole attempt."""
+        place = f"{type(self._task).__name__}.loss"
+        if not isinstance(values.get("loss"), paddle.Tensor):
+            found = f"a {type(values['loss']).__name__}" if "loss" in values else f"the keys {list(values)}"
+            raise ConfigError(f"{place} returned {found}. Return a tensor, or a dict that has one under 'loss'.")
+        check_means(values, place)
+        if self._keys is None:
+            self._keys = self._group.gather(["loss", *(key for key in values if key != "loss")])[0]
+        if values.keys() != set(self._keys):
+            raise ConfigError(f"{place} returned the keys {list(values)} after {self._keys}. Always return the same.")
+        tensors = {key: values[key] for key in self._keys}
+        return {
+            key: value.astype("float32").reshape([1])
+            if isinstance(value, paddle.Tensor)
+            else paddle.full([1], np.asarray(value, float).item())
+            for key, value in tensors.items()
+        }
+
+    def _non_finite(self, what: str, parts: Sequence[Part], position: Position) -> NonFiniteError:
+        shares = self._group.gather([name for part in parts for name in part.names])
         return NonFiniteError(
-            f"The {what} is not finite at step {position.step + 1}, whose images are: {', '.join(names)}.\n"
-            "Nothing of that step was saved. Check those images and any pretrained weights, lower "
+            f"The {what} is not finite at step {position.step + 1}, whose {self._noun} are: "
+            f"{', '.join(name for share in shares for name in share)}.\n"
+            f"Nothing of that step was saved. Check those {self._noun} and any pretrained weights, lower "
             "train_cfg.lr, or set train_cfg.clip_grad or train_cfg.warmup_steps."
         )
+
+
+def build_model(task: Task, seed: int) -> paddle.nn.Layer:
+    _seed(seed)
+    model = task.build_model()
+    if not model.training:  # else those parts stay in eval mode that the task has put there
+        model.train()
+    return model
+
+
+def seed_generators(seed: int, step: int, rank: int) -> None:
+    """Dropout and the like then depend on where a run stands, and not on how it got there."""
+    _seed(int(np.random.SeedSequence((seed, step, rank), spawn_key=(1,)).generate_state(1)[0]))
+
+
+def _seed(seed: int) -> None:
+    for seeder in (paddle.seed, np.random.seed, random.seed):
+        seeder(seed)
+
+
+def load(tensors: Tensors, arrays: Arrays, group: ProcessGroup) -> None:
+    """Write rank 0's `arrays` into every rank's `tensors`. Those with no array become rank 0's as they are."""
+    for key, tensor in tensors.items():
+        if key in arrays and arrays[key].size == math.prod(tensor.shape):
+            tensor.set_value(arrays[key].reshape(tensor.shape).astype(tensor.numpy().dtype, copy=False))
+    group.broadcast(tensors.values())

@@ -9,36 +9,20 @@ from typing import Any
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_detector_config
 from psenet.configs.loader.auto import LAST_STAGE, auto_values, size_key, value_at, with_values
 from psenet.configs.schema import Config
-from psenet.errors import CheckpointError, ConfigError
+from psenet.errors import ConfigError
 from psenet.launcher.inference.export_manifest import is_export, read_export
 from psenet.launcher.inference.predictor import Predictor, ShortSize
 from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime
-from psenet.launcher.runs import best
-from psenet.launcher.runs.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Arrays, Checkpoint
-from psenet.launcher.runs.folder import RunFolder
-from psenet.launcher.runs.thresholds import read_thresholds
-from psenet.launcher.runtime.placement import Placement, count_gpus, place, use_device
+from psenet.launcher.inference.thresholds import read_thresholds
+from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runs.saved_model import open_model
+from psenet.launcher.runtime.accelerators import Placement, place
 from psenet.models.families import family_of
-from psenet.models.weights.files import read_weights
 from psenet.models.weights.fitting import last_stage_of
-from psenet.system import files
 
 _log = logging.getLogger(__name__)
 
 _OWN_DATA = DataOptions()
-_REMEDY = "Give a run folder, an export folder or a .pdparams file."
-
-
-@dataclass(frozen=True)
-class SavedModel:
-    weights: Arrays
-    #: The file that they came from.
-    source: Path
-    #: Plain values, or None for weights that psenet did not train.
-    config: dict[str, Any] | None
-    checksum: str
-    #: The run that wrote them, where that is known.
-    run_folder: Path | None
 
 
 @dataclass(frozen=True)
@@ -61,15 +45,15 @@ class Model:
     def place(self, device: str, nprocs: int | None = 1) -> Placement:
         """Imports Paddle only if `runtime.needs_paddle`."""
         if self.runtime.needs_paddle:
-            return place(device, nprocs, count_gpus())
+            return place(device, nprocs)
         if not Onnx.has_gpu() and device == "gpu":
             raise ConfigError("--device is gpu, but this onnxruntime has no CUDA. Install onnxruntime-gpu instead.")
-        return place(device, nprocs, int(Onnx.has_gpu()))
+        return place(device, nprocs, visible={"gpu": int(Onnx.has_gpu())})
 
-    def predictor(self, placement: Placement, short_size: ShortSize | None = None) -> Predictor:
+    def predictor(self, placement: Placement, short_size: ShortSize | None = None, local_rank: int = 0) -> Predictor:
         """For a process of our own: it sets the device and the threads of the whole process."""
         if self.runtime.needs_paddle:
-            use_device(placement)
+            placement.activate(local_rank)
         network, family = self.runtime.open(placement), family_of(self.config.model)
         return Predictor(network, short_size or self.short_size, self.config.test_cfg, family)
 
@@ -94,41 +78,6 @@ def load_model(
     loaded = _without_auto(_configure(config or saved.config, thresholds, overrides, data), saved.config, saved.weights)
     eager = Eager(loaded.model, saved.weights, saved.source)
     return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
-
-
-def open_model(path: Path) -> SavedModel:
-    """A weights file, or a run folder's best weights, else its latest."""
-    if not path.exists():
-        raise CheckpointError(f"{path}: no such file or folder. {_REMEDY}")
-    if path.is_file():
-        config = _config_beside(path)
-        return SavedModel(read_weights(path), path, config, files.checksum(path), path.parent if config else None)
-    newest = RunFolder(path).newest()
-    if newest is None:
-        raise CheckpointError(f"{path}: there is no {MANIFEST} in that folder. {_REMEDY}")
-    manifest = newest.manifest if isinstance(newest, Checkpoint) else None
-    config = manifest.config if manifest else None
-    if (file := path / best.WEIGHTS).exists():
-        record = best.read_best(path)
-        if record or not (path / best.RECORD).exists():
-            weights = read_weights(file)
-            return SavedModel(weights, file, config, record.checksum if record else files.checksum(file), path)
-        _log.warning(f"{file} does not match its checksum in {best.RECORD}. Using the latest weights.")
-    state = newest.read()
-    name = OPTIMIZER if any(key.endswith("/ema") for key in state.optimizer) else WEIGHTS
-    checksum = manifest.checksums[name] if manifest and manifest.checksums else files.checksum(newest.folder / name)
-    return SavedModel(state.for_inference(), newest.folder / WEIGHTS, config, checksum, path)
-
-
-def _config_beside(weights: Path) -> dict[str, Any] | None:
-    """The config of the run that wrote a file, which its name and place tell."""
-    if weights.name != best.WEIGHTS and not weights.name.startswith("checkpoint"):
-        return None
-    try:
-        newest = RunFolder(weights.parent).newest() if (weights.parent / MANIFEST).exists() else None
-    except CheckpointError:
-        return None
-    return newest.manifest.config if isinstance(newest, Checkpoint) else None
 
 
 def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:

@@ -12,7 +12,7 @@ from psenet.configs.schema import ModelConfig
 from psenet.errors import CheckpointError, InputError
 from psenet.launcher.inference.predictor import Network
 from psenet.launcher.runs.checkpoint import Arrays
-from psenet.launcher.runtime.placement import Placement
+from psenet.launcher.runtime.accelerators import Placement
 from psenet.models.families import family_of
 from psenet.models.weights.fitting import fit_weights
 

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from psenet.errors import CheckpointError
 from psenet.launcher.detection.review import Review, read_review
 from psenet.launcher.runs import best
-from psenet.launcher.runs.checkpoint import MANIFEST, Damaged, parse_manifest, read_versioned_json
-from psenet.launcher.runs.flat_config import flat_config
+from psenet.launcher.runs.checkpoint import MANIFEST, Damaged, flat_config, parse_manifest, read_versioned_json
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.metrics import Row, read_rows, task_values
 

@@ -132,7 +132,7 @@ class Dashboards:
 
 def _scalars(row: Row) -> dict[str, float]:
     if row["event"] == "eval":
-        groups = {row["split"]: [key for key in task_values(row) if key != "early_stop"]}
+        groups = {row["split"]: list(task_values(row))}
     else:
         groups = {"train": [*task_values(row), "lr", "grad_norm"], "speed": list(_SPEED)}
     return {f"{group}/{key}": row[key] for group, keys in groups.items() for key in keys if row.get(key) is not None}

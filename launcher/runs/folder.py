@@ -13,21 +13,25 @@ from psenet.launcher.runs.checkpoint import (
     FILES,
     MANIFEST,
     WEIGHTS,
+    Arrays,
     Checkpoint,
     Damaged,
     Manifest,
+    OriginalCheckpoint,
     State,
     parse_manifest,
     read_versioned_json,
+    save_arrays,
     write_checkpoint,
 )
+from psenet.launcher.runs.inputs import INPUTS
 from psenet.launcher.runs.metrics import read_rows
-from psenet.launcher.runs.original import OriginalCheckpoint
-from psenet.launcher.runs.thresholds import THRESHOLDS
+from psenet.models.weights.files import read_weights
 from psenet.system import files
 
 _log = logging.getLogger(__name__)
 
+THRESHOLDS = "thresholds.json"
 #: While one more is being written, there are three.
 KEPT_GENERATIONS = 2
 #: Of so many epochs at a run's end, every tenth keeps its weights, as in the original.
@@ -67,6 +71,11 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def launch_id(self) -> Path:
+        """Names the launcher that started the run, if one did."""
+        return self.path / ".launcher"
+
+    @property
     def initial_weights(self) -> Path:
         """Pretrained weights on their way from the parent to rank 0. They stay until the first checkpoint."""
         return self.generations / "initial.pdparams"
@@ -93,6 +102,12 @@ class RunFolder:
             or any(self.kept_weights())
             or any(row.get("event") == "train" for row in read_rows(self.metrics))
         )
+
+    def run_id(self) -> str | None:
+        """As the published checkpoint has it, with no look at the weights."""
+        with contextlib.suppress(Damaged):
+            return parse_manifest(read_versioned_json(self.path / MANIFEST), self.path).lineage[-1]
+        return None
 
     def newest(self) -> Checkpoint | OriginalCheckpoint | None:
         """The newest intact checkpoint, or None if there never was one. Nothing is changed."""
@@ -153,6 +168,15 @@ class RunFolder:
         self._publish(generation)
         return generation
 
+    def keep_initial_weights(self, weights: Arrays) -> None:
+        if weights:
+            with files.writing_to(self.path):
+                self.generations.mkdir(exist_ok=True)
+                save_arrays(self.initial_weights, weights)
+
+    def read_initial_weights(self) -> Arrays:
+        return read_weights(self.initial_weights) if self.initial_weights.exists() else {}
+
     def keep_original(self, checkpoint: OriginalCheckpoint) -> None:
         """Copy the original's own files to a generation that is never pruned."""
         target = self.generations / "original"
@@ -172,6 +196,7 @@ class RunFolder:
                 self.report,
                 self.initial_weights,
                 self.path / THRESHOLDS,
+                self.path / INPUTS,
                 *self.logs.glob("rank*.log"),
             ):
                 path.unlink(missing_ok=True)

@@ -14,7 +14,9 @@ Row = dict[str, Any]
 #: How long a step took, and where its time went.
 TIMING = ("seconds", "data_seconds", "compute_seconds", "wait_seconds", "images_per_second")
 #: The keys that the engine writes. All others are the task's.
-ENGINE_KEYS = frozenset({"event", "step", "epoch", "time", "lr", "grad_norm", "split", "weights_step", "best", *TIMING})
+ENGINE_KEYS = frozenset(
+    {"event", "step", "epoch", "time", "lr", "grad_norm", "split", "weights_step", "best", "early_stop", *TIMING}
+)
 
 
 def task_values(row: Row) -> dict[str, float]:
@@ -29,6 +31,10 @@ def read_rows(path: Path) -> Iterator[Row]:
             with contextlib.suppress(ValueError):
                 if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
                     yield row
+
+
+def last_evaluations(path: Path) -> dict[str, Row]:
+    return {row["split"]: row for row in read_rows(path) if row.get("event") == "eval"}
 
 
 def copy_rows(source: Path, target: Path, last_step: int) -> None:

@@ -1,23 +1,109 @@
-"""A rank's end of the line to whoever watches it."""
+"""A rank's line to its parent, and what goes over it besides the events of the job that it runs."""
 
-import contextlib
-import faulthandler
-import os
+import enum
 import signal
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from psenet.launcher.runtime.messages import Failure, Phase
-from psenet.system.processes import STOP_SIGNALS, dump_stacks_on_request
+import cv2
+
+from psenet.errors import InputError, NonFiniteError, PSENetError, RunError, StorageError
+from psenet.system import processes
+from psenet.system.user_code import format_exception
+
+
+class Request(enum.Enum):
+    STOP, DUMP_STACKS, EXIT = range(3)
+
+
+class PeerLost(RunError):
+    """A collective failed. That is usually the echo of another rank's failure."""
+
+
+class DeviceMemoryError(RunError):
+    """A step does not fit the device, and would not after a restart."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What a rank is doing now. Each one that it reports counts as progress."""
+
+    #: Completes "Rank 0 is ...".
+    doing: str
+    waiting_for_peers: bool = False
+    #: Imports and loader workers take their time, however short the stall timeout.
+    starting: bool = False
+
+
+STARTING = Phase("starting", starting=True)
+
+
+@dataclass(frozen=True)
+class Log:
+    """A message of `logging`. It is shown once, however many ranks and attempts send it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Finishing:
+    """Whether a rank has work under way, such as a save, that deserves a few seconds after a failure."""
+
+    busy: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    value: Any
+
+
+class Cause(enum.Enum):
+    #: The input, the numbers or the disk are at fault. The error says all, whichever rank met it.
+    STATED = enum.auto()
+    CRASH = enum.auto()
+    #: Contact with another rank was lost.
+    ECHO = enum.auto()
+    #: The rank itself could not allocate.
+    ALLOCATION = enum.auto()
+    #: The host's memory ran out in a loader, or the kernel killed a process for it.
+    HOST_MEMORY = enum.auto()
+    #: SIGKILL, from nobody knows whom.
+    KILLED = enum.auto()
+    #: The rank's whole node went away.
+    NODE_LOST = enum.auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    #: Unless the cause is `STATED` or `NODE_LOST`, this follows the rank's name.
+    text: str
+    kind: type[PSENetError] = RunError
+
+    @staticmethod
+    def of(error: BaseException, phase: Phase) -> "Failure":
+        if isinstance(error, InputError | NonFiniteError | StorageError):
+            return Failure(Cause.STATED, str(error), type(error))
+        details = str(error).rstrip() if isinstance(error, RunError) else format_exception(error)
+        return Failure(_cause_of(error), f"failed while {phase.doing}:\n{details}")
+
+
+def _cause_of(error: BaseException) -> Cause:
+    if isinstance(error, PeerLost):
+        return Cause.ECHO
+    if isinstance(error, MemoryError):  # Paddle raises it for devices too
+        return Cause.ALLOCATION
+    if isinstance(error.__cause__, MemoryError) or (isinstance(error, cv2.error) and error.code == cv2.Error.StsNoMem):
+        return Cause.HOST_MEMORY
+    return Cause.KILLED if isinstance(error.__cause__, processes.Killed) else Cause.CRASH
 
 
 class Link:
     def __init__(self, rank: int, send: Callable[[Any], None]) -> None:
-        self.rank = rank
-        self.phase = Phase("starting", starting=True)
+        self.rank, self.phase = rank, STARTING
         self._stop = False  # a plain flag is safe in a signal handler
         self._send = send
         self._sending = threading.Lock()
@@ -31,13 +117,13 @@ class Link:
         self.send(phase)
 
     def fail(self, error: BaseException) -> None:
-        """Report a failure, from any thread. The watcher then ends the process."""
-        self.send(Failure.of(self.rank, self.phase, error))
+        """Report a failure, from any thread. The parent then ends the process."""
+        self.send(Failure.of(error, self.phase))
 
     @property
     def stop_requested(self) -> bool:
         """Whether the supervisor or a signal has asked the rank to save and stop."""
-        return self._stop or (sys.platform != "win32" and bool(signal.sigpending() & STOP_SIGNALS))
+        return self._stop or (sys.platform != "win32" and bool(signal.sigpending() & processes.STOP_SIGNALS))
 
     def request_stop(self, *_: object) -> None:
         self._stop = True
@@ -48,24 +134,7 @@ class Link:
         Paddle's store fails when a signal interrupts it, so signals stay pending, and are only looked at.
         A repeated one changes nothing, so it cannot cut a save short.
         """
-        for number in STOP_SIGNALS:  # for Windows, and for any thread that does not block them
+        for number in processes.STOP_SIGNALS:  # for Windows, and for any thread that does not block them
             signal.signal(number, self.request_stop)
         if sys.platform != "win32":
-            signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGCHLD})
-
-
-def rank_log(logs: Path, rank: int) -> Path:
-    return logs / f"rank{rank}.log"
-
-
-def write_output_to(path: Path, descriptors: tuple[int, ...] = (1, 2)) -> None:
-    """Send all that this process and its children print, from C++ too, to the end of a file."""
-    with contextlib.suppress(OSError), path.open("ab") as file:  # a full disk is reported by whoever saves
-        for descriptor in descriptors:
-            name = "stdout" if descriptor == 1 else "stderr"
-            getattr(sys, name).flush()
-            os.dup2(file.fileno(), descriptor)
-            # A new object, since that of a Windows console cannot write to a file.
-            setattr(sys, name, open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False))  # noqa: SIM115
-    faulthandler.enable(file=2)
-    dump_stacks_on_request()
+            signal.pthread_sigmask(signal.SIG_BLOCK, {*processes.STOP_SIGNALS, signal.SIGCHLD})

@@ -1,4 +1,4 @@
-"""The life of a rank that our supervisor has started."""
+"""The life of a rank, from its start to its result."""
 
 import contextlib
 import faulthandler
@@ -14,52 +14,52 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle
-from psenet.launcher.runtime.link import Link, rank_log, write_output_to
-from psenet.launcher.runtime.messages import Result
-from psenet.launcher.runtime.placement import Placement, use_device
+from psenet.launcher.runtime.link import Link, Log, Request, Result
 from psenet.system import processes, shared_memory
 from psenet.system.logs import messages_to
 
-STOP, DUMP_STACKS, EXIT = "stop", "dump stacks", "exit"
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Briefing:
-    #: A pickled function of a `Link` and a `Group`. Unpickling it here makes a failure to do so reportable.
+    #: A pickled function of a `ProcessGroup`. Unpickling it in the rank makes a failure to do so reportable.
     work: bytes
     placement: Placement
+    #: That of the node's first.
+    first_rank: int
     #: Where ranks write what they print. None leaves it on the terminal.
     logs: Path | None
     #: Where rank 0's store will listen.
-    port: int | None
+    store: tuple[str, int]
 
 
 def run_rank(briefing: Briefing, connections: Sequence[Connection]) -> None:
     """`dist.spawn` gives all ranks the same arguments, so each picks its own connection."""
-    rank = int(os.environ["PADDLE_TRAINER_ID"]) if len(connections) > 1 else 0
-    for other in (*connections[:rank], *connections[rank + 1 :]):
+    local_rank = int(os.environ["PADDLE_TRAINER_ID"]) if len(connections) > 1 else 0
+    connection = connections[local_rank]
+    for other in set(connections) - {connection}:
         other.close()
     if sys.platform == "win32":  # elsewhere the parent has held the signals back
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     processes.end_with_parent()
     processes.signal_on_parent_death("SIGKILL")
     shared_memory.claim()
-    link = Link(rank, connections[rank].send)
-    listener = threading.Thread(target=_obey, args=(connections[rank], link), name="link", daemon=True)
+    link = Link(briefing.first_rank + local_rank, connection.send)
+    listener = threading.Thread(target=_obey, args=(connection, link), name="link", daemon=True)
     listener.start()
     try:
         if briefing.logs:
-            write_output_to(rank_log(briefing.logs, rank))
+            _write_output_to(rank_log(briefing.logs, link.rank))
         import_paddle()
         link.stop_on_signals()
-        use_device(briefing.placement)
-        if briefing.port:
-            _find_store(rank, briefing.port)
-        from psenet.launcher.runtime.group import Group
+        with messages_to(lambda text: link.send(Log(text))):
+            briefing.placement.activate(local_rank)
+            if briefing.placement.ranks > 1:
+                _find_peers(link.rank, briefing)
+            from psenet.launcher.runtime.process_group import ProcessGroup
 
-        with messages_to(link.send):
-            result = Result(pickle.loads(briefing.work)(link, Group(link, briefing.placement)))
+            result = Result(pickle.loads(briefing.work)(ProcessGroup(link, briefing.placement)))
         _flush()
         link.send(result)
     except BaseException as error:
@@ -69,23 +69,49 @@ def run_rank(briefing: Briefing, connections: Sequence[Connection]) -> None:
     listener.join()
 
 
+def rank_log(logs: Path, rank: int) -> Path:
+    return logs / f"rank{rank}.log"
+
+
 def _obey(connection: Connection, link: Link) -> None:
     with contextlib.suppress(EOFError, OSError):
-        while (request := connection.recv()) != EXIT:
-            if request == STOP:
+        while (request := connection.recv()) is not Request.EXIT:
+            if request is Request.STOP:
                 link.request_stop()
             else:
                 faulthandler.dump_traceback(file=2, all_threads=True)
 
 
-def _find_store(rank: int, port: int) -> None:
-    """Point Paddle at the reserved port, and wait for it to open: Paddle sleeps 3 s if it comes too early."""
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), PADDLE_MASTER=f"127.0.0.1:{port}")
+def _find_peers(rank: int, briefing: Briefing) -> None:
+    """Tell Paddle this rank's place in the whole job, and wait for the store: Paddle sleeps 3 s if it comes early."""
+    (host, port), placement = briefing.store, briefing.placement
+    os.environ.setdefault("PADDLE_CURRENT_ENDPOINT", "127.0.0.1:0")  # Paddle insists on it, and does not use it
+    os.environ.update(
+        PADDLE_TRAINER_ID=str(rank),
+        PADDLE_TRAINERS_NUM=str(placement.ranks),
+        PADDLE_LOCAL_SIZE=str(placement.local_ranks),
+        PADDLE_DISTRI_BACKEND=placement.accelerator.backend,
+        PADDLE_MASTER=f"{host}:{port}",
+        MASTER_ADDR=host,
+        MASTER_PORT=str(port),
+    )
     while rank:
         with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
+            if probe.connect_ex((host, port)) == 0:
                 return
         time.sleep(0.02)
+
+
+def _write_output_to(path: Path) -> None:
+    """Send all that this process and its children print, from C++ too, to the end of a file."""
+    with contextlib.suppress(OSError), path.open("ab") as file:  # a full disk is reported by whoever saves
+        for descriptor, name in enumerate(("stdout", "stderr"), 1):
+            _flush()
+            os.dup2(file.fileno(), descriptor)
+            # A new object, since that of a Windows console cannot write to a file.
+            setattr(sys, name, open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False))  # noqa: SIM115
+    faulthandler.enable(file=2)
+    processes.dump_stacks_on_request()
 
 
 def _flush() -> None:

@@ -33,6 +33,10 @@ class StopSignals:
     def defer(self) -> None:
         self._deferred = True
 
+    def note(self, signal: str) -> None:
+        """Count a signal that another node has had as one's own."""
+        self.received = self.received or signal
+
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}

@@ -1,27 +1,35 @@
-"""Runs one attempt: starts the ranks, and watches them until all return, one fails, or none moves."""
+"""Runs one attempt: starts the ranks of every node, and watches them until all return, one fails, or none moves."""
 
 import contextlib
 import faulthandler
-import pickle
-import queue
-import threading
+import logging
+import socket
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from psenet.errors import PSENetError, RunError
-from psenet.launcher.runtime import diagnosis
-from psenet.launcher.runtime.crew import Crew
-from psenet.launcher.runtime.link import rank_log
-from psenet.launcher.runtime.messages import Failure, Finishing, Phase, Result
-from psenet.launcher.runtime.placement import Placement
-from psenet.launcher.runtime.rank import DUMP_STACKS, EXIT, STOP
+from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.link import (
+    STARTING,
+    Cause,
+    DeviceMemoryError,
+    Failure,
+    Finishing,
+    Log,
+    Phase,
+    Request,
+    Result,
+)
+from psenet.launcher.runtime.node import LocalNode, Work
+from psenet.launcher.runtime.rendezvous import RemoteNode, interface_towards
 from psenet.launcher.runtime.signals import StopSignals
 
+_log = logging.getLogger(__name__)
+
 _TICK_SECONDS = 0.05
+_STARTUP_GRACE_SECONDS = 20
 #: How long an echo waits for the failure that caused it.
 _ECHO_SECONDS = 2.0
 #: How long a save may go on after a failure.
@@ -39,153 +47,160 @@ class StopRequested:
 class Supervisor:
     placement: Placement
     signals: StopSignals
-    #: Called in this thread with whatever else the ranks send.
+    #: Called in this thread with whatever else this node's ranks send.
     on_event: Callable[[Any], None] = lambda event: None
-    #: Where ranks write what they print, and their stacks. None leaves their output on the terminal.
-    logs: Path | None = None
     #: 0 turns the watchdog off.
     stall_timeout: float = 0
     memory_advice: str = "Use a smaller batch, fewer loader workers or fewer ranks."
     #: How long ranks that have all returned may take over their exit handlers.
     exit_seconds: float = 0
+    #: The ranks' messages so far.
+    shown: set[str] = field(default_factory=set)
 
-    def run(self, work: Callable[[Any, Any], Any]) -> list[Any]:
-        """Call `work(link, group)` in each rank, and return the results. No process outlives this call."""
+    def run(self, work: Work, others: Sequence[RemoteNode] = (), orders: Any = None) -> list[Any]:
+        """Return each rank's result. The other nodes make their own work from `orders`. No rank outlives this call."""
         self.signals.defer()
-        attempt = _Attempt(self)
-        try:
-            attempt.crew.start(pickle.dumps(work), self.placement, self.logs)
-            return attempt.watch()
-        finally:
-            attempt.crew.end()
+        local = LocalNode(work, self.placement, range(self.placement.ranks // (1 + len(others))))
+        with _reserved_port(self.placement.ranks > 1) as port:
+            try:
+                for node in others:
+                    node.start(port, orders)
+                local.start(("127.0.0.1", port), interface_towards(others))
+                return _Attempt(self, work, local, others).watch()
+            finally:
+                for node in others:
+                    node.end()
+                local.end()
 
 
 class _Attempt:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.crew = Crew()
-        self._supervisor = supervisor
-        ranks = range(supervisor.placement.ranks)
+    def __init__(self, supervisor: Supervisor, work: Work, local: LocalNode, others: Sequence[RemoteNode]) -> None:
+        self._supervisor, self._logs, self._local, self._others = supervisor, work.logs, local, others
+        self._nodes: list[LocalNode | RemoteNode] = [local, *others]
         #: Of the ranks that have neither returned nor failed.
-        self._phases = {rank: Phase("starting", starting=True) for rank in ranks}
+        self._phases = dict.fromkeys(range(supervisor.placement.ranks), STARTING)
         self._results: dict[int, Any] = {}
-        self._failures: list[Failure] = []
-        self._finishing: dict[int, bool] = {}
-        self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        #: In the order of their arrival.
+        self._failures: list[tuple[int, Failure]] = []
+        self._failed_at = 0.0
+        self._finishing: set[int] = set()
         self._idle = 0.0
-        self._kills = diagnosis.out_of_memory_kills()
-        self._logs = {rank: rank_log(supervisor.logs, rank) for rank in ranks} if supervisor.logs else {}
-        self._log_sizes = {rank: log.stat().st_size for rank, log in self._logs.items() if log.exists()}
 
     def watch(self) -> list[Any]:
-        # A thread for each rank, so that one which freezes in mid-message holds up nothing.
-        readers = [threading.Thread(target=self._read, args=(rank,), daemon=True) for rank in self._phases]
-        for reader in readers:
-            reader.start()
-        stopping, last_tick = False, time.monotonic()
-        while len(self._results) < len(readers):
-            dead = [rank for rank in self._phases if self.crew.ranks[rank].exitcode is not None]
-            for rank in dead:
-                readers[rank].join(0.5)  # its last words may be on their way
+        supervisor, stopping, last_tick = self._supervisor, False, time.monotonic()
+        while len(self._results) < supervisor.placement.ranks:
             # A long gap means that we were suspended ourselves, which is not the ranks' fault.
             self._idle += min(1.0, time.monotonic() - last_tick)
             last_tick = time.monotonic()
             self._receive()
-            self._bury(dead)
-            if (signal := self._supervisor.signals.received) and not stopping:
+            if (signal := supervisor.signals.received) and not stopping:
                 stopping = True
-                self._tell_all(STOP)
-                self._supervisor.on_event(StopRequested(signal))
+                self._tell_all(Request.STOP)
+                supervisor.on_event(StopRequested(signal))
             if error := self._first_cause() or self._stall():
-                self._let_finish()
+                deadline = time.monotonic() + _FINISHING_SECONDS
+                while self._finishing and time.monotonic() < deadline:
+                    self._receive()
                 raise error
-        self._let_exit()
+        if supervisor.exit_seconds:
+            self._tell_all(Request.EXIT)
+            self._local.wait(supervisor.exit_seconds)
         return [self._results[rank] for rank in sorted(self._results)]
 
-    def _read(self, rank: int) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                self._inbox.put((rank, self.crew.connections[rank].recv_bytes()))
-
     def _receive(self) -> None:
-        with contextlib.suppress(queue.Empty):
-            self._handle(*self._inbox.get(timeout=_TICK_SECONDS))
-            for _ in range(self._inbox.qsize()):
-                self._handle(*self._inbox.get_nowait())
+        for rank, message in self._local.receive(_TICK_SECONDS):
+            self._handle(rank, message)
+        for node in self._others:
+            for rank, message in node.receive():
+                self._handle(rank, message)
 
-    def _handle(self, rank: int, data: bytes) -> None:
+    def _handle(self, rank: int, message: Any) -> None:
         self._idle = 0.0
-        match pickle.loads(data):
-            case Phase() as phase:
+        match message:
+            case Phase():
                 if rank in self._phases:
-                    self._phases[rank] = phase
+                    self._phases[rank] = message
+            case Log(text):
+                if text not in self._supervisor.shown:
+                    self._supervisor.shown.add(text)
+                    _log.warning(text)
             case Finishing(busy):
-                self._finishing[rank] = busy
+                (self._finishing.add if busy else self._finishing.discard)(rank)
             case Result(value):
                 self._results[rank] = value
                 self._phases.pop(rank, None)
-            case Failure() as failure:
-                self._failures.append(failure)
+            case Failure():
+                self._failures.append((rank, message))
+                self._failed_at = self._failed_at or time.monotonic()
                 self._phases.pop(rank, None)
-            case event:
-                self._supervisor.on_event(event)
-
-    def _bury(self, dead: list[int]) -> None:
-        for rank in dead:
-            if phase := self._phases.pop(rank, None):
-                code, since = self.crew.ranks[rank].exitcode, self._log_sizes.get(rank, 0)
-                self._failures.append(diagnosis.sudden_death(rank, code, phase, self._logs.get(rank), since))
+                if not self._local.is_alive(rank):
+                    self._finishing.discard(rank)
+            case _:
+                self._supervisor.on_event(message)
 
     def _first_cause(self) -> PSENetError | None:
         if not self._failures:
             return None
-        first = min(self._failures, key=lambda failure: (failure.is_echo, failure.at))
-        if not first.is_echo:
-            kills = diagnosis.out_of_memory_kills() - self._kills
-            return diagnosis.with_memory_advice(first, kills, self._supervisor.memory_advice)
-        if not self._phases:
-            return first.error
-        if time.monotonic() - first.at < _ECHO_SECONDS:
+        rank, failure = min(self._failures, key=lambda pair: pair[1].cause is Cause.ECHO)
+        if failure.cause is not Cause.ECHO or not self._phases:
+            return self._explain(rank, failure)
+        if time.monotonic() - self._failed_at < _ECHO_SECONDS:
             return None
-        return self._stuck(str(first.error))  # gloo blames the rank that waited
+        return self._stuck(str(self._explain(rank, failure)))  # gloo blames the rank that waited
+
+    def _explain(self, rank: int, failure: Failure) -> PSENetError:
+        text, advice = f"{self._name(rank)} {failure.text}", self._supervisor.memory_advice
+        match failure.cause:
+            case Cause.STATED:
+                return failure.kind(f"{self._name(rank)}: {failure.text}" if self._others else failure.text)
+            case Cause.NODE_LOST:
+                return RunError(failure.text)
+            case Cause.ALLOCATION if not self._supervisor.placement.accelerator.is_host:
+                return DeviceMemoryError(f"{text}\n{self._name(rank)} ran out of memory on its device. {advice}")
+            case Cause.ALLOCATION | Cause.HOST_MEMORY:
+                return RunError(f"{text}\nIt ran out of memory. {advice}")
+            case Cause.KILLED:
+                return RunError(f"{text}\nIf nobody sent that signal, it probably ran out of memory. {advice}")
+        return RunError(text)
 
     def _stall(self) -> PSENetError | None:
         timeout = self._supervisor.stall_timeout
         starting = any(phase.starting for phase in self._phases.values())
-        if not timeout or self._idle < timeout + starting * diagnosis.STARTUP_GRACE_SECONDS:
+        if not timeout or self._idle < timeout + starting * _STARTUP_GRACE_SECONDS:
             return None
         return self._stuck(
             f"No rank has made progress for {timeout:g} s. If they are only slow, raise --stall-timeout."
         )
 
     def _stuck(self, symptom: str) -> RunError:
-        families = {rank: self.crew.family(rank) for rank in range(len(self.crew.ranks))}
-        frozen = {rank: who for rank, who in diagnosis.suspended(families).items() if rank in self._phases}
-        for rank, log in self._logs.items():
-            diagnosis.dump_stacks(families[rank], log, partial(self._tell, rank, DUMP_STACKS))
-        if logs := self._supervisor.logs:
-            symptom += f"\nThe Python stack of each process is at the end of its log in {logs}."
-            with contextlib.suppress(OSError), (logs / "supervisor.log").open("ab") as file:
+        """One line for each unfinished rank, with those that the others wait for last."""
+        phases, lines = self._phases, [symptom]
+        suspended = {rank: who for node in self._nodes for rank, who in node.inspect().items() if rank in phases}
+        if self._logs:
+            lines.append(f"The Python stack of each process is at the end of its log in {self._logs}.")
+            with contextlib.suppress(OSError), (self._logs / "supervisor.log").open("ab") as file:
                 faulthandler.dump_traceback(file)
-        return RunError(f"{symptom}\n{diagnosis.name_the_stuck(self._phases, frozen)}")
+        stuck = suspended.keys() or [rank for rank, phase in phases.items() if not phase.waiting_for_peers] or phases
+        lines += [f"{self._name(rank)} is {phase.doing}." for rank, phase in phases.items() if rank not in stuck]
+        for rank in stuck:
+            why = f": {suspended[rank]} is suspended (SIGSTOP)" if rank in suspended else ""
+            lines.append(f"{self._name(rank)} is stuck while {phases[rank].doing}{why}.")
+        return RunError("\n".join(lines))
 
-    def _let_finish(self) -> None:
-        deadline = time.monotonic() + _FINISHING_SECONDS
-        while time.monotonic() < deadline and any(
-            busy and self.crew.ranks[rank].exitcode is None for rank, busy in self._finishing.items()
-        ):
-            self._receive()
+    def _name(self, rank: int) -> str:
+        number = rank // len(self._local.ranks)
+        return f"Rank {rank}" + f" on {self._nodes[number].host} (node {number})" * bool(self._others)
 
-    def _let_exit(self) -> None:
-        if self._supervisor.exit_seconds:
-            self._tell_all(EXIT)
-            deadline = time.monotonic() + self._supervisor.exit_seconds
-            for process in self.crew.ranks:
-                process.join(max(0, deadline - time.monotonic()))
+    def _tell_all(self, request: Request) -> None:
+        for node in self._nodes:
+            node.tell(request)
 
-    def _tell_all(self, request: str) -> None:
-        for rank in range(len(self.crew.ranks)):
-            self._tell(rank, request)
 
-    def _tell(self, rank: int, request: str) -> None:
-        with contextlib.suppress(OSError):  # a dead rank is noticed by its exit code
-            self.crew.connections[rank].send(request)
+@contextlib.contextmanager
+def _reserved_port(needed: bool) -> Iterator[int]:
+    """A port that no other job can be given while we hold it, though rank 0 can still listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if needed:
+            holder.bind(("", 0))
+        yield holder.getsockname()[1] if needed else 0

@@ -17,6 +17,9 @@ from psenet.system import files
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """A folder that is made for the lock, and gets nothing else, goes away with it."""
+    folder = folder.absolute()
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
     # Windows lets nobody else read a locked file, so the holder's name has a file of its own.
     lock, holder = filelock.FileLock(folder / ".lock"), folder / ".lock-holder"
     try:
@@ -33,6 +36,11 @@ def locked(folder: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             holder.unlink()
         lock.release()
+        with contextlib.suppress(OSError):
+            if made and set(os.listdir(folder)) <= {".lock"}:
+                (folder / ".lock").unlink(missing_ok=True)
+                for path in made:
+                    path.rmdir()
 
 
 def _acquire(lock: filelock.BaseFileLock, holder: Path) -> None:

@@ -28,6 +28,10 @@ _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 5
 
 
+class Killed(Exception):
+    """The cause to give an error about a process that SIGKILL has ended."""
+
+
 @contextlib.contextmanager
 def stop_signals_held() -> Iterator[None]:
     """Hold back the stop signals. Children started meanwhile inherit that, and so survive their start-up."""
@@ -94,6 +98,10 @@ def dump_stacks_on_request() -> None:
     """Write every thread's Python stack to standard error on SIGUSR2, even while the GIL is held."""
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR2, file=2, all_threads=True)
+
+
+def was_killed(code: int | None) -> bool:
+    return sys.platform != "win32" and code == -signal.SIGKILL
 
 
 def describe_exit(code: int | None) -> str:

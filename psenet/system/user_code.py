@@ -1,5 +1,6 @@
 """Imports what a config names as `module:name`, and describes exceptions by the user's own frames."""
 
+import ast
 import difflib
 import functools
 import importlib
@@ -8,6 +9,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -79,3 +81,32 @@ def format_exception(error: BaseException) -> str:
 
 def _is_the_users(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
+
+
+def check_main_guard(name: str, key: str) -> None:
+    """A child finds `__main__:name` by running the user's script again, which must define it and start nothing."""
+    main = sys.modules["__main__"]
+    if not (script := Path(getattr(main, "__file__", ""))).is_file():
+        raise ConfigError(
+            f"{key} is {name}, which is defined in a notebook or at a prompt, where other processes cannot find it. "
+            "Move it to a module, and import it from there."
+        )
+    guarded = [
+        inner
+        for node in ast.walk(ast.parse(script.read_bytes()))
+        if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+        for inner in ast.walk(node)
+        if isinstance(inner, ast.stmt)
+    ]
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        at_top = frame.f_globals is vars(main) and frame.f_code.co_name == "<module>"
+        if at_top and not any(node.lineno <= line <= (node.end_lineno or 0) for node in guarded):
+            raise ConfigError(
+                f"{script}:{line}: {key} is {name}, so each rank runs this script again, and would start a run of "
+                'its own here. Put this line under `if __name__ == "__main__":`.'
+            )
+    for node in guarded:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and name == f"__main__:{node.name}":
+            raise ConfigError(
+                f"{script}:{node.lineno}: ranks skip what is under the main guard. Define {node.name} above it."
+            )

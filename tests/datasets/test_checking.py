@@ -9,9 +9,8 @@ from PIL import ExifTags, Image
 from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.datasets.images import read_image
 from psenet.launcher.commands import main
-from psenet.launcher.engine.preflight import inspect_data
 from tests.label_files import label_file, write_image, write_set
-from tests.runs import TINY, snapshot
+from tests.runs import TINY, inspect_data, snapshot
 
 
 @pytest.fixture

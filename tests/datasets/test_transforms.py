@@ -14,6 +14,7 @@ from psenet.datasets.sources import open_source
 from psenet.datasets.transforms import augment, jitter_colours, prepare, random_view, transform
 from psenet.errors import ConfigError
 from psenet.launcher.detection.samples import make_sample
+from psenet.models.pse import PSE
 from tests.runs import TINY
 
 
@@ -31,7 +32,7 @@ def white_words(width, height, *words):
 
 def sample(record, seed, **settings):
     config = TrainData(type="TextDataset", **{"short_size": 160, "img_size": 128, **settings})
-    return make_sample(record, config, np.random.default_rng(seed))
+    return make_sample(record, config, PSE(), np.random.default_rng(seed))
 
 
 def views(instances=(), count=200, **settings):

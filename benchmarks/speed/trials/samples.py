@@ -17,7 +17,7 @@ Sample = dict[str, Any]
 
 
 def ours(settings: Settings) -> Iterator[Measures]:
-    made, slots = TrainingSamples(settings.config().data, seed=0), count()
+    made, slots = TrainingSamples(settings.config()), count()
     return rounds_of(settings, lambda one: made[Draw(one.record, 0, next(slots))])
 
 

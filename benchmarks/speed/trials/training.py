@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,21 +15,24 @@ import paddle
 from benchmarks.baseline import network, samples, training
 from benchmarks.speed.inputs import logits_like, unpacked
 from benchmarks.speed.settings import BUILD, Measures, Settings
+from psenet.configs.loader import to_plain
 from psenet.configs.schema import Config, HeadConfig
-from psenet.datasets.loading.order import Draw, SampleOrder
-from psenet.datasets.loading.plan import LoaderPlan
+from psenet.datasets.loading.order import Draw
 from psenet.launcher.detection.samples import TrainingSamples, collate
-from psenet.launcher.engine.job import DataFacts, Job, Request
+from psenet.launcher.detection.task import TextDetection
+from psenet.launcher.engine.batches import Part
+from psenet.launcher.engine.job import Job
 from psenet.launcher.engine.recorder import Recorder
 from psenet.launcher.engine.schedule import Position
+from psenet.launcher.engine.start import plan_job
 from psenet.launcher.engine.trainer import Trainer
+from psenet.launcher.runs.checkpoint import State
 from psenet.launcher.runs.folder import RunFolder
-from psenet.launcher.runtime.group import Group
+from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import Link
-from psenet.launcher.runtime.placement import Placement
+from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.models.pse.loss import pse_loss
 
-_UNWATCHED = Link(0, lambda message: None)
 _STEPS_PER_EPOCH = 500
 
 
@@ -60,7 +64,7 @@ def our_save(settings: Settings, batch_size: int, crop: int) -> Iterator[Measure
     config = settings.config(batch_size, crop)
     trainer, step = _our_trainer(settings, config)
     with tempfile.TemporaryDirectory(dir=BUILD) as folder:
-        recorder = Recorder(_job(config, Path(folder)), _UNWATCHED, ranks=1)
+        recorder = Recorder(_job(settings, config, Path(folder)), _group(settings))
         positions = (Position(done, done, _STEPS_PER_EPOCH) for done in count(1))
         while True:
             alone = _seconds(settings, step)
@@ -99,9 +103,14 @@ def _loss_rounds(settings: Settings, loss: Callable, tensors: Callable) -> Itera
 
 
 def _our_trainer(settings: Settings, config: Config) -> tuple[Trainer, Callable[[], object]]:
-    group = Group(_UNWATCHED, Placement(settings.device, ranks=1, local_ranks=1, threads=1))
-    trainer, batch = Trainer(config, group, None, overlap=settings.device == "gpu"), _our_tensors(_batch(config))
-    return trainer, lambda: trainer.step(batch, Position(0, 0, _STEPS_PER_EPOCH), stop=False)
+    trainer = Trainer(TextDetection(config), config.train_cfg, config.data.batch_size, _group(settings))
+    trainer.restore(State({}, {}))
+    batch = _our_tensors(_batch(config))
+    return trainer, lambda: trainer.step([Part(batch, batch["names"])], Position(0, 0, _STEPS_PER_EPOCH), stop=False)
+
+
+def _group(settings: Settings) -> ProcessGroup:
+    return ProcessGroup(Link(0, lambda message: None), Placement(settings.device, 1, 1, 1))
 
 
 def _baseline_trainer(config: Config) -> tuple[paddle.nn.Layer, paddle.optimizer.Adam, Callable[[], object]]:
@@ -112,7 +121,7 @@ def _baseline_trainer(config: Config) -> tuple[paddle.nn.Layer, paddle.optimizer
 
 def _batch(config: Config, first: int = 0) -> dict[str, Any]:
     """Real samples, each with a legible word so that there are hard negatives to find."""
-    made = TrainingSamples(replace(config.data, train=replace(config.data.train, word_crops=1.0)), seed=0)
+    made = TrainingSamples(replace(config, data=replace(config.data, train=replace(config.data.train, word_crops=1.0))))
     return collate([made[Draw(record, 0, record)] for record in range(first, first + config.data.batch_size)])
 
 
@@ -126,11 +135,11 @@ def _baseline_tensors(batch: dict[str, Any]) -> dict[str, paddle.Tensor]:
     return {key: paddle.to_tensor(array) for key, array in arrays.items()}
 
 
-def _job(config: Config, folder: Path) -> Job:
-    request = Request(config=config, folder=RunFolder(folder))
-    order = SampleOrder(_STEPS_PER_EPOCH * config.data.batch_size, config.data.batch_size, seed=0)
-    data, loading = DataFacts(order, {"train": "benchmark"}), LoaderPlan("serial", 0, "benchmark")
-    return Job(request=request, data=data, loading=loading, lineage=["benchmark"], checkpoint=None)
+def _job(settings: Settings, config: Config, folder: Path) -> Job:
+    options, placement = replace(config.train_cfg, eval_every=0), Placement(settings.device, 1, 1, 1)
+    make_task = partial(TextDetection, replace(config, train_cfg=options))
+    _, job = plan_job(make_task, to_plain(config), config.data, options, placement, RunFolder(folder))
+    return replace(job, lineage=["benchmark"])
 
 
 def _seconds(settings: Settings, work: Callable[[], object]) -> float:

@@ -34,9 +34,9 @@ def stored(name, folder):
 
 
 def training_batches(section, plan):
-    data = psenet.load_config(TINY, {"data.train": {"img_size": 64, "short_size": 128, **section}}).data
+    config = psenet.load_config(TINY, {"data.train": {"img_size": 64, "short_size": 128, **section}})
     draws = SampleOrder(12, 4, 0).batches(range(6))
-    loader = SafeLoader(partial(TrainingSamples, data, 0), draws, collate, plan)
+    loader = SafeLoader(partial(TrainingSamples, config), draws, collate, plan)
     return [(batch["images"].numpy().tobytes(), batch["masks"].numpy().tobytes()) for batch in loader]
 
 
@@ -52,8 +52,8 @@ def test_a_class_with_open_handles_gives_the_same_batches_in_parallel(tmp_path, 
 @pytest.mark.parametrize("plan", [SERIAL, *PARALLEL])
 @pytest.mark.parametrize(("asked", "side"), [(None, 64), (32, 64), (96, 96), (999, 128)])
 def test_crops_grow_at_the_end_but_never_shrink_or_pass_the_short_side(plan, asked, side):
-    data, order = psenet.load_config(TINY, {"data.train.final_img_size": asked}).data, SampleOrder(12, 4, 0)
-    samples = partial(TrainingSamples, data, 0, order.final_from(epochs=7))
+    keys = {"data.train.final_img_size": asked, "data.train.length": 12, "data.batch_size": 4, "train_cfg.epoch": 7}
+    samples, order = partial(TrainingSamples, psenet.load_config(TINY, keys)), SampleOrder(12, 4, 0)
     batches = SafeLoader(samples, order.batches(range(17, 21), rank=1, ranks=2), collate, plan)
     assert [batch["images"].shape[1] for batch in batches] == [64, 64, side, side]
 
@@ -61,7 +61,7 @@ def test_crops_grow_at_the_end_but_never_shrink_or_pass_the_short_side(plan, ask
 @pytest.mark.parametrize("plan", [SERIAL, *PARALLEL])
 @pytest.mark.parametrize(("fault", "kind"), [("raise", "ValueError: this record"), ("stop iteration", "StopIteration")])
 def test_an_exception_surfaces_with_its_record_and_traceback(plan, fault, kind):
-    with pytest.raises(LoaderError, match=rf"(?s)Misbehaves\[5\].*user_classes.py.*in misbehave.*{kind}"):
+    with pytest.raises(LoaderError, match=rf"(?s)record=5.*user_classes.py.*in misbehave.*{kind}"):
         training_batches({"type": "tests.user_classes:Misbehaves", "at": 5, "fault": fault}, plan)
     assert not multiprocessing.active_children()
 

@@ -24,9 +24,9 @@ def test_a_pack_gives_its_sources_samples_and_fingerprint(tmp_path, kind):
     out = tmp_path / "数据 包/set.lmdb"
     assert main(["pack", str(folder or TINY), str(out)]) == 0
     before = snapshot(out.parent)
-    source, packed = (load_detector_config(TINY, [], DataOptions(train=path)).data for path in (folder, out))
-    assert open_split(source, "train", 0).fingerprint() == open_split(packed, "train", 0).fingerprint()
-    ours, theirs = TrainingSamples(source, 0), TrainingSamples(packed, 0)
+    source, packed = (load_detector_config(TINY, [], DataOptions(train=path)) for path in (folder, out))
+    assert open_split(source.data, "train", 0).fingerprint() == open_split(packed.data, "train", 0).fingerprint()
+    ours, theirs = TrainingSamples(source), TrainingSamples(packed)
     for index in range(8):
         np.testing.assert_equal(ours[Draw(index, 0, index)], theirs[Draw(index, 0, index)])
     assert snapshot(out.parent) == before == {out: out.read_bytes()}

@@ -11,11 +11,10 @@ from psenet.datasets.sources.combined import hold_out
 from psenet.datasets.sources.pack import Pack, write_pack
 from psenet.errors import DataError
 from psenet.launcher.commands import main
-from psenet.launcher.detection.splits import is_test_data
-from psenet.launcher.engine.preflight import inspect_data
+from psenet.launcher.detection.evaluate import is_test_data
 from tests.blots import Pages
 from tests.label_files import WORDS, label_file, write_image, write_set
-from tests.runs import TINY
+from tests.runs import TINY, inspect_data
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +43,7 @@ def test_validation_labels_are_not_paired_with_training_images(tmp_path, capsys,
         with pytest.raises(DataError, match=r"-o data\.val\.images="):
             inspect_data(config, print)
     else:
-        assert "val" in inspect_data(config, print).fingerprints
+        assert inspect_data(config, print).val_fingerprint
 
 
 @pytest.mark.parametrize("format", ["paddleocr", "labelme"])

@@ -1,6 +1,7 @@
 """Several sources, a held-out share, EXIF, and `on_error`."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.sources import open_split
 from psenet.errors import ConfigError, DataError
-from psenet.launcher.detection.samples import TrainingSamples, collate, reporting_skips
+from psenet.launcher.detection.samples import collate
+from psenet.launcher.detection.task import TextDetection
 from psenet.system.logs import messages_to
 from tests.label_files import label_file, write_set
 from tests.runs import TINY, column, train_here
@@ -26,12 +28,14 @@ def names(records):
 
 
 def one_epoch(data, said):
-    count, samples = len(open_split(data, "train", 0)), TrainingSamples(data, 0)
-    batches = (
-        collate([samples[draw] for draw in draws]) for draws in SampleOrder(count, 4, 0).batches(range(2 * count // 4))
-    )
+    task = TextDetection(replace(psenet.load_config(TINY), data=data))
+    samples = task.build_dataset("train")
+    order = SampleOrder(len(samples), 4, 0)
+    batches = [collate([samples[draw] for draw in draws]) for draws in order.batches(range(2 * len(samples) // 4))]
     with messages_to(said.append):
-        return [name for batch in reporting_skips(batches, count) for name in batch["names"]]
+        for batch in batches:
+            task.note_skips(batch)
+    return [name for batch in batches for name in batch["names"]]
 
 
 def test_weights_repeat_a_source_or_take_a_fresh_share_of_it(tmp_path):

@@ -11,8 +11,8 @@ import pytest
 from psenet.datasets.sources.generated import GeneratedText
 from psenet.errors import ConfigError
 from psenet.launcher.commands import main
+from psenet.launcher.inference.thresholds import read_thresholds
 from psenet.launcher.runs.best import read_best
-from psenet.launcher.runs.thresholds import read_thresholds
 from tests.runs import linux_only, rows, train_here
 
 SCORES = ("precision", "recall", "hmean", "images")
@@ -93,7 +93,7 @@ def test_a_run_that_was_killed_while_tuning_tunes_when_resumed(run, train):
     assert stored(run) == before
     assert [row["split"] for row in rows(run, "eval")] == ["val", "test"]
     assert len(rows(run, "tune")) == 1
-    assert train(run, resume=True).endswith("already finished")
+    assert "already finished" in train(run, resume=True)
 
 
 def test_thresholds_belong_to_their_weights_and_go_with_the_run(run, train):

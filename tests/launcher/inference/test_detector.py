@@ -12,7 +12,7 @@ from PIL import Image
 import psenet
 from psenet.datasets.images import read_image
 from psenet.launcher.inference.loading import load_model
-from psenet.launcher.runs.thresholds import write_thresholds
+from psenet.launcher.inference.thresholds import write_thresholds
 from tests.runs import ROOT
 
 RUN = ROOT / "tests" / "fixtures" / "run_v1"

@@ -86,7 +86,7 @@ def test_a_library_that_is_broken_is_reported_once_and_training_goes_on(tmp_path
     monkeypatch.delitem(sys.modules, "visualdl", raising=False)
     said = train_here(tmp_path / "run", *VALIDATED, "train_cfg.dashboards=[visualdl]", "train_cfg.epoch=1")
     assert said.count("without the visualdl log, which failed: TypeError: Descriptors") == 1
-    assert said.endswith("finished")
+    assert "Finished after" in said
 
 
 def test_without_the_libraries_nothing_is_said_or_written(tmp_path, monkeypatch):

@@ -1,0 +1,251 @@
+"""Text detection as a `Task`. Only `data.val` chooses weights and thresholds; `data.test` is for information."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from psenet.configs.schema import Config, Section, TestConfig
+from psenet.configs.schema.data import HOLDOUT
+from psenet.datasets.checking import check_quickly
+from psenet.datasets.checking.overlap import mispairing
+from psenet.datasets.loading.order import Draw
+from psenet.datasets.problems import way_out
+from psenet.datasets.records import Records
+from psenet.datasets.scoring import Counts
+from psenet.datasets.sources import Split, open_split
+from psenet.datasets.sources.skipping import Failures
+from psenet.errors import ConfigError, DataError, InputError
+from psenet.launcher.detection.evaluate import is_test_data
+from psenet.launcher.detection.explanation import explain
+from psenet.launcher.detection.review import Reviewer, draw_marks, write_review
+from psenet.launcher.detection.samples import TrainingSamples, collate, sample_bytes
+from psenet.launcher.detection.sweep import Thresholds, best_setting, edge_notice, grid_around
+from psenet.launcher.detection.tally import Observer, Tally, tally_share
+from psenet.launcher.engine.evaluation import Evaluation
+from psenet.launcher.engine.task import Plan, Task
+from psenet.launcher.inference.predictor import Predictor
+from psenet.launcher.inference.runtimes import EagerNetwork
+from psenet.launcher.inference.thresholds import read_thresholds, write_thresholds
+from psenet.launcher.runs import best
+from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runs.metrics import Row
+from psenet.launcher.runs.saved_model import SavedModel
+from psenet.models.families import family_of
+from psenet.models.preprocess import normalise
+from psenet.models.weights.fitting import Shape, fit_weights
+from psenet.models.weights.imagenet import fit_backbone
+
+if TYPE_CHECKING:
+    import paddle
+
+_log = logging.getLogger(__name__)
+
+_EVALUATED: dict[Split, str] = {"val": "Validating", "test": "Testing"}
+_WARNINGS_TO_SHOW = 2
+
+
+class TextDetection(Task):
+    def __init__(self, config: Config) -> None:
+        self._config, self._family = config, family_of(config.model)
+        self._records: dict[Split, Records] = {}
+        self._skipped, self._loaded = Failures("data.train"), 0
+
+    def build_model(self) -> "paddle.nn.Layer":
+        from psenet.models.backbones import freeze_stages
+
+        model = self._family.build(self._config.model)
+        freeze_stages(model, self._config.train_cfg.freeze_stages)
+        return model
+
+    def build_dataset(self, split: Any) -> Any:
+        return TrainingSamples(self._config) if split == "train" else self._open(split)
+
+    def sample(self, dataset: TrainingSamples, draw: Draw, rng: np.random.Generator) -> dict[str, Any]:
+        return dataset[draw]
+
+    def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
+        return collate(items)
+
+    def loss(self, model: "paddle.nn.Layer", batch: dict[str, Any]) -> dict[str, "paddle.Tensor"]:
+        import paddle
+
+        self.note_skips(batch)
+        logits = model(normalise(batch["images"]))
+        with paddle.amp.auto_cast(enable=False):
+            return self._family.loss(logits, batch["masks"], self._config.model)
+
+    def note_skips(self, batch: dict[str, Any]) -> None:
+        """Tell of each bad record once, and give up at too many. A loader sees only some, so the rank counts."""
+        self._loaded += len(batch["names"])
+        for index, fault, records in batch["skipped"]:
+            self._skipped.add(index, fault, among=min(records, max(self._loaded, 100)))  # a few batches say little
+
+    def prepare(self) -> Plan:
+        """Read the labels of every split that the run will use, and run the quick part of `psenet check` on them."""
+        config, train = self._config, self._open("train")
+        _log.info(f"Training on {train.describe()}.")
+        _check(train, config.data.train, "data.train")
+        splits: list[Split] = [split for split in _EVALUATED if getattr(config.data, split)]
+        fingerprints = {split: self._check_split(split) for split in splits if config.train_cfg.eval_every}
+        tunes = config.train_cfg.tune_thresholds and "val" in fingerprints
+        if tunes and is_test_data(config.data, "val", config.data.test):
+            raise ConfigError(
+                "train_cfg.tune_thresholds is True, but data.val is the same data as data.test, or shares images "
+                "with it, which would flatter the test score. Validate on other images, "
+                "or add -o train_cfg.tune_thresholds=False."
+            )
+        return Plan(
+            length=len(train),
+            fingerprint=train.fingerprint(),
+            weights=train.weights(),
+            val_fingerprint=self._val_fingerprint(fingerprints["val"]) if "val" in fingerprints else None,
+            facts={f"{split} data": fingerprint for split, fingerprint in fingerprints.items()},
+            evaluations=tuple(splits[:1]),
+            final_evaluations=(*splits[:1], *["tune"] * tunes, *splits[1:]),
+            best="hmean",
+            sample_bytes=sample_bytes(config),
+            noun="images",
+            size_keys=("data.train.img_size", "data.train.final_img_size"),
+        )
+
+    def initial_weights(self, shapes: Mapping[str, Shape], pretrained: SavedModel | None) -> Arrays:
+        """What `train_cfg.pretrain` lacks of the backbone comes from ImageNet. Only the parent downloads."""
+        arrays: Arrays = {}
+        other_backbone, backbone = False, self._config.model.backbone
+        if pretrained:
+            fit = fit_weights(shapes, pretrained.weights, str(pretrained.source))
+            _log.info(fit.report())
+            # Neither the stem nor the last stage bears on the second, so a misfit there means another kind of block.
+            arrays, other_backbone = fit.arrays, any(key.startswith("backbone.layer2.") for key, _, _ in fit.mismatched)
+        if backbone.pretrained and any(key.startswith("backbone.") and key not in arrays for key in shapes):
+            try:
+                fit = fit_backbone(backbone, shapes)
+            except InputError as error:
+                if not pretrained or isinstance(backbone.pretrained, str):
+                    raise
+                _log.warning(f"{error}\nGoing on without ImageNet weights: what train_cfg.pretrain lacks starts fresh.")
+                return arrays
+            if other_backbone:  # the few layers of it that fit by chance would spoil those around them
+                _log.warning(
+                    "train_cfg.pretrain has another backbone, which is not used. Set model.backbone.type to match it."
+                )
+                arrays = {key: array for key, array in arrays.items() if not key.startswith("backbone.")}
+            _log.info(fit.report())
+            arrays = fit.arrays | arrays
+        if (frozen := self._config.train_cfg.freeze_stages) and next(iter(shapes)) not in arrays:
+            _log.warning(
+                f"Warning: train_cfg.freeze_stages is {frozen}, but the backbone's first layer starts fresh, and would "
+                "stay random. Set it to 0."
+            )
+        return arrays
+
+    def validate(self, evaluation: Evaluation) -> Row | None:
+        if evaluation.is_trial:
+            return Counts().summary()
+        return self._tune(evaluation) if evaluation.name == "tune" else self._score(evaluation, evaluation.name)
+
+    def describe(self, row: Row) -> str:
+        if row["event"] == "train":
+            return self._family.log_format.format(**row)
+        tuned = ", tuned to min_score={min_score:g} and min_area={min_area:g}" * ("min_score" in row)
+        return ("precision {precision:.4f}, recall {recall:.4f}, hmean {hmean:.4f}" + tuned).format(**row)
+
+    def _open(self, split: Split) -> Records:
+        if split not in self._records:
+            self._records[split] = open_split(self._config.data, split, self._config.train_cfg.seed)
+        return self._records[split]
+
+    def _check_split(self, split: Split) -> str:
+        """Returns its fingerprint."""
+        key, section = f"data.{split}", getattr(self._config.data, split)
+        try:
+            records = self._open(split)
+            _log.info(f"{_EVALUATED[split]} on {records.describe()}.")
+            if section.type != HOLDOUT and (problem := mispairing(records, self._open("train"), key)):
+                raise DataError(str(problem))
+            _check(records, section, key)
+        except DataError as error:
+            setting = "data.train.holdout=0" if section.type == HOLDOUT else f"{key}=None"
+            raise DataError(f"{error}\nTo train without this split, add -o {setting}.") from error
+        return records.fingerprint()
+
+    def _val_fingerprint(self, of_records: str) -> str:
+        val, test = self._config.data.val, self._config.test_cfg
+        assert val is not None
+        thresholds = float(test.min_score), float(test.min_area), test.kernel_num, test.bbox_type
+        # The fingerprint of a user's class knows only its length.
+        terms = f"{of_records} {val.short_size} {thresholds}{val.arguments or ''}"
+        if test.protocol != "iou":  # which goes unsaid, so that the scores of runs without the key still compare
+            terms += f" {test.protocol}"
+        return hashlib.sha256(terms.encode()).hexdigest()
+
+    def _score(self, evaluation: Evaluation, split: Any) -> Row:
+        """Best weights are scored with the thresholds that were stored for them."""
+        config, records, leads = self._config, self._open(split), evaluation.group.rank == 0
+        kept = evaluation.best if leads else None
+        stored = evaluation.gather(read_thresholds(evaluation.folder.path, kept.checksum) if kept else {})[0]
+        test_cfg, reviewer = replace(config.test_cfg, **stored), Reviewer(getattr(config.data, split).short_size)
+        tally = self._tally(evaluation, split, test_cfg, observe=reviewer.see)
+        shares = evaluation.gather(reviewer.share())
+        if leads and (split == "val" or not config.data.val):
+            write_review(evaluation.folder.review, reviewer.review(shares, records, split, evaluation.step))
+            evaluation.show(map(draw_marks, reviewer.samples(shares, records)))
+        explanation = explain(tally, test_cfg)
+        return {**tally.counts.summary(), **stored, **({"explanation": explanation} if explanation else {})}
+
+    def _tune(self, evaluation: Evaluation) -> Row | None:
+        if evaluation.best is None:
+            _log.warning(f"The thresholds are not tuned, since {best.WEIGHTS} is missing or damaged.")
+            return None
+        present = Thresholds.of(self._config.test_cfg)
+        swept = self._tally(evaluation, "val", self._config.test_cfg, sweep=grid_around(present)).swept
+        chosen = best_setting(swept, present)
+        if evaluation.group.rank == 0:
+            tuned_on = self._open("val").describe()
+            write_thresholds(evaluation.folder.path, evaluation.best.checksum, chosen._asdict(), tuned_on)
+            if notice := edge_notice(swept, chosen):
+                _log.warning(notice)
+        return {"event": "tune", "split": "val", **swept[chosen].summary(), **chosen._asdict()}
+
+    def _tally(
+        self,
+        evaluation: Evaluation,
+        split: Split,
+        test_cfg: TestConfig,
+        sweep: Sequence[Thresholds] = (),
+        observe: Observer | None = None,
+    ) -> Tally:
+        """The sum over all ranks."""
+        records, group = self._open(split), evaluation.group
+        network = EagerNetwork(evaluation.model, group.accelerator.name)
+        share = tally_share(
+            Predictor(network, getattr(self._config.data, split).short_size, test_cfg, self._family),
+            records,
+            rank=group.rank,
+            ranks=group.size,
+            sweep=sweep,
+            observe=observe,
+            go_on=lambda index: evaluation.go_on(index, len(records), records.name(index)),
+        )
+        return sum(map(Tally.from_json, evaluation.gather(share.to_json())), Tally())
+
+
+def _check(records: Records, section: Section, key: str) -> None:
+    on_opening = () if section.type == HOLDOUT else records.problems  # a holdout's are the training split's
+    for problem in on_opening:
+        if problem.fatal:
+            _log.warning(f"Skipped in {key}: {problem}")
+    problems = [*on_opening, *check_quickly(records, section, key)]
+    # With on_error=skip, an unreadable image is reported when a rank meets it.
+    if section.on_error == "raise" and (error := next((problem for problem in problems if problem.fatal), None)):
+        raise DataError(f"{error} {way_out(key)}")
+    # Those about the whole split come first, since they matter most.
+    warnings = sorted((problem for problem in problems if not problem.fatal), key=lambda problem: problem.file != key)
+    for problem in warnings[:_WARNINGS_TO_SHOW]:
+        _log.warning(f"Warning: {problem}")
+    if len(warnings) > _WARNINGS_TO_SHOW:
+        _log.warning(f"{key} has at least {len(warnings):,} warnings. `psenet check` lists them all.")

@@ -1,0 +1,138 @@
+"""Runs a task's evaluations during training. Only `val` chooses the best weights, and can end the run early."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import paddle
+
+from psenet.errors import ConfigError
+from psenet.launcher.engine.batches import validation_batches
+from psenet.launcher.engine.evaluation import Evaluation, EvaluationStopped
+from psenet.launcher.engine.job import Job
+from psenet.launcher.engine.recorder import Recorder
+from psenet.launcher.engine.schedule import EarlyStopping, Position
+from psenet.launcher.engine.task import Task
+from psenet.launcher.engine.trainer import build_model, load, seed_generators
+from psenet.launcher.runs import best
+from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runs.metrics import Row, read_rows
+from psenet.launcher.runtime.link import Phase
+from psenet.launcher.runtime.process_group import ProcessGroup
+from psenet.models.weights.files import read_weights
+
+_log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    def __init__(
+        self,
+        task: Task,
+        job: Job,
+        group: ProcessGroup,
+        recorder: Recorder,
+        weights: Callable[[], Arrays],
+        must_stop: Callable[[], bool],
+    ) -> None:
+        self._task, self._job, self._group, self._recorder = task, job, group, recorder
+        self._present_weights, self._must_stop = weights, must_stop
+        self._leads, self._stopping = group.rank == 0, EarlyStopping(job.metric, job.options.patience)
+        self.ended_early = job.ended_early
+        for row in read_rows(job.folder.metrics) if self._leads and job.options.patience else ():
+            self._stopping.update(row)
+
+    def begin(self) -> bool:
+        """Make up for what a stop cut short. A new run tries one batch, so that a mistake shows now, not in an hour."""
+        job = self._job
+        if job.val_fingerprint and not job.start.step:
+            self._has_metric(self._evaluate("val", job.start, None, is_trial=True))
+        return self.run(job.owed, job.start)
+
+    def run(self, names: Sequence[str], position: Position) -> bool:
+        """Returns False if a stop cut it short on any rank."""
+        try:
+            for index, name in enumerate(names):
+                if name != "val":
+                    self._report(name, position)
+                elif self._validate(position):
+                    self.ended_early = True
+                    return self.run(self._job.plan.final_evaluations[index + 1 :], position)
+        except EvaluationStopped:
+            return False
+        return True
+
+    def _validate(self, position: Position) -> bool:
+        """Returns whether the run's patience is spent."""
+        job, ends = self._job, False
+        values = self._evaluate("val", position, None)
+        if values is not None:
+            if job.val_fingerprint and self._has_metric(values):
+                self._recorder.finish_saving()  # best weights never lie in a folder that has no checkpoint
+                candidate = best.Best(position.step, job.metric, values[job.metric.lstrip("-")], job.val_fingerprint)
+                values["best"] = best.offer(job.folder.path, candidate, self._present_weights)
+            if ends := self._stopping.update(values):
+                values["early_stop"] = True
+            self._recorder.write(values.pop("event"), position, values)
+        return bool(self._group.gather(ends)[0])
+
+    def _report(self, name: str, position: Position) -> None:
+        """Any other evaluation is of what the run hands on: its best weights, where it keeps such."""
+        kept = best.read_best(self._job.folder.path) if self._leads and self._job.val_fingerprint else None
+        fields = self._group.gather(kept and astuple(kept))[0]
+        if (values := self._evaluate(name, position, fields and best.Best(*fields))) is not None:
+            self._recorder.write(values.pop("event"), position, values)
+
+    def _evaluate(self, name: str, position: Position, kept: best.Best | None, is_trial: bool = False) -> Row | None:
+        """Rank 0 gets the row's values."""
+
+        def load_model() -> paddle.nn.Layer:
+            weights: Arrays = {}
+            if self._leads:
+                weights = read_weights(self._job.folder.path / best.WEIGHTS) if kept else self._present_weights()
+            load(self._model.state_dict(), weights, self._group)  # each rank's BatchNorm statistics are its own
+            seed_generators(self._job.options.seed, position.step, self._group.rank)
+            return self._model
+
+        self._group.link.enter(Phase(f"preparing to evaluate on data.{name}", starting=is_trial))
+        evaluation = Evaluation(
+            name=name,
+            step=position.step,
+            folder=self._job.folder,
+            best=kept,
+            is_trial=is_trial,
+            group=self._group,
+            load_model=load_model,
+            load_batches=lambda: self._batches,
+            show=functools.partial(self._recorder.keep_pictures, name, position.step),
+            must_stop=self._must_stop,
+        )
+        with paddle.no_grad():
+            values = self._task.validate(evaluation)
+        if values is None or not self._leads:
+            return None
+        return {"event": "eval", "split": name, **values, "weights_step": (kept or position).step}
+
+    def _has_metric(self, values: Row | None) -> bool:
+        options, name = self._job.options, self._job.metric.lstrip("-")
+        if values is None or name in values:
+            return True
+        keys = [key for key in values if key not in ("event", "split", "weights_step")]
+        remedy = f"Set train_cfg.best to one of {', '.join(keys)}, with a minus before one that should fall."
+        source = f"{type(self._task).__name__}.evaluate"
+        if options.best or options.patience:
+            raise ConfigError(f"train_cfg.best is {options.best!r}, which {source} does not return. {remedy}")
+        _log.warning(f"No best weights are kept, since {source} returns no {name!r}. {remedy}")
+        return False
+
+    @functools.cached_property
+    def _model(self) -> paddle.nn.Layer:
+        model = build_model(self._task, self._job.options.seed)
+        model.eval()
+        return model
+
+    @functools.cached_property
+    def _batches(self) -> tuple[int, Iterable[Any]]:
+        length = len(self._task.build_dataset("val"))
+        return length, validation_batches(self._job, self._group, length)

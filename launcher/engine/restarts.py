@@ -1,0 +1,64 @@
+"""The parent's part of training: run attempts, each from the newest checkpoint, until one ends well."""
+
+from functools import partial
+from typing import Any
+
+from psenet.errors import NonFiniteError, PSENetError, RunError, StorageError
+from psenet.launcher.engine.job import Job, Outcome
+from psenet.launcher.runs.checkpoint import Checkpoint
+from psenet.launcher.runtime.link import DeviceMemoryError
+from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.rendezvous import Facts, Leader
+from psenet.launcher.runtime.supervisor import Supervisor
+from psenet.system import files
+
+#: These would only happen again.
+_LASTING = (NonFiniteError, StorageError, DeviceMemoryError)
+
+
+def run_job(job: Job, supervisor: Supervisor, leader: Leader, max_restarts: int) -> Outcome:
+    restarts = 0
+    while True:
+        others = leader.agree(facts_of(job))
+        try:
+            outcome: Outcome = supervisor.run(work_of(job), others, job.orders())[0]
+            return outcome
+        except RunError as error:
+            if isinstance(error, _LASTING) or supervisor.signals.received or not max_restarts:
+                raise
+            step = job.start.step
+            try:
+                newest = job.folder.newest()
+                job = job.starting_from(job.folder.restore(newest) if isinstance(newest, Checkpoint) else None)
+            except PSENetError as obstacle:
+                raise RunError(f"{obstacle}\nSo the run cannot restart after this:\n{error}") from None
+            if job.start.step > step:
+                restarts = 0
+            if restarts == max_restarts:
+                raise RunError(
+                    f"Giving up after {max_restarts} restarts without progress (--max-restarts).\n{error}"
+                ) from None
+            restarts += 1
+            leader.say(f"{error}\nRestarting from step {job.start.step} (restart {restarts} of {max_restarts}).")
+
+
+def work_of(job: Job) -> Work:
+    with files.writing_to(job.folder.logs):
+        job.folder.logs.mkdir(parents=True, exist_ok=True)
+    return Work(partial(_train_rank, job), job.folder.logs, job.names_main)
+
+
+def facts_of(job: Job) -> Facts:
+    """What must be the same on all nodes."""
+    return {"training data": job.plan.fingerprint, **job.plan.facts}
+
+
+def memory_advice(job: Job) -> str:
+    keys = ", ".join(("data.batch_size", *job.plan.size_keys, "data.num_workers"))
+    return f"Raise train_cfg.accumulate, or lower {keys} or --nprocs."
+
+
+def _train_rank(job: Job, group: Any) -> Outcome:
+    from psenet.launcher.engine.loop import train_rank  # the parent has no use for the loop's imports
+
+    return train_rank(job, group)

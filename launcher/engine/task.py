@@ -1,0 +1,150 @@
+"""`psenet.Task`: all that the engine knows of a model, its data, its loss and its validation."""
+
+import abc
+import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from psenet.configs.schema.training import TaskSection
+from psenet.datasets.loading.handles import intercept_in, sharing_lmdb
+from psenet.datasets.loading.order import Draw
+from psenet.errors import ConfigError, DataError
+from psenet.launcher.engine.evaluation import Evaluation
+from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runs.metrics import Row, task_values
+from psenet.launcher.runs.saved_model import SavedModel
+from psenet.models.weights.fitting import Shape, fit_weights
+from psenet.system.user_code import check_arguments, import_subclass
+
+if TYPE_CHECKING:
+    import paddle
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What the parent learns from a task before any rank starts."""
+
+    #: The length of the training set, and a digest that changes when that set does.
+    length: int
+    fingerprint: str
+    #: Consecutive runs of its items: how long each is, and how often its items appear in an epoch.
+    weights: tuple[tuple[int, float], ...] = ()
+    #: Of all that a validation score depends on besides the weights. None if there is no validation.
+    val_fingerprint: str | None = None
+    #: Further digests by name, which must be equal on all nodes.
+    facts: Mapping[str, str] = field(default_factory=dict)
+    #: The evaluations to make every few epochs, and those at the end. The one named `val` chooses the best weights.
+    evaluations: tuple[str, ...] = ()
+    final_evaluations: tuple[str, ...] = ()
+    #: The default of `train_cfg.best`.
+    best: str = "-loss"
+    #: How large a sample is, what to call several, and the config keys that make one smaller.
+    sample_bytes: int = 2**20
+    noun: str = "samples"
+    size_keys: tuple[str, ...] = ()
+
+
+class Task(abc.ABC):
+    """A model with its data and its loss. The config's `task` section names the class and gives its arguments.
+
+    Each process builds an instance of its own, and each loader thread too, so an instance and its data sets may hold
+    open files. What one instance changes in itself, no other sees and no checkpoint keeps.
+    """
+
+    @abc.abstractmethod
+    def build_model(self) -> "paddle.nn.Layer":
+        """Paddle's generator is seeded by then."""
+
+    @abc.abstractmethod
+    def build_dataset(self, split: str) -> Any:
+        """For "train" or "val": anything with `__len__` and `__getitem__`. None if there is no validation."""
+
+    @abc.abstractmethod
+    def loss(self, model: "paddle.nn.Layer", batch: Any) -> Any:
+        """The batch's mean loss as a tensor, or a dict of means in which that has the key "loss"."""
+
+    def transform(self, item: Any, rng: np.random.Generator) -> Any:
+        """Augment a training item. `rng` is this sample's own, so a resumed run draws the same numbers."""
+        return item
+
+    def evaluate(self, model: "paddle.nn.Layer", batch: Any) -> Mapping[str, Any]:
+        """A dict of the batch's means. They are joined over batches and ranks so that each item counts once."""
+        values = self.loss(model, batch)
+        return values if isinstance(values, Mapping) else {"loss": values}
+
+    def collate(self, items: list[Any]) -> Any:
+        """Join items into a batch. Its NumPy arrays reach `loss` and `evaluate` as tensors."""
+        from psenet.datasets.loading.paddle_internals import default_collate_fn
+
+        return default_collate_fn(items)
+
+    def build_optimizer(self, model: "paddle.nn.Layer", learning_rate: float) -> "paddle.optimizer.Optimizer | None":
+        """None takes the one that `train_cfg` describes. The schedule sets the learning rate of either."""
+        return None
+
+    # The methods below are the engine's side of those above. Override one to take over a whole stage.
+
+    def prepare(self) -> Plan:
+        """Check the data, in the parent."""
+        train, val = (self._length(split) for split in ("train", "val"))
+        if train is None:
+            raise ConfigError(f'{type(self).__name__}.build_dataset("train") returned None. Return the training set.')
+        _log.info(f"Training on {train:,} samples" + (f", and validating on {val:,}." if val else "."))
+        evaluations = ("val",) if val else ()
+        return Plan(
+            length=train,
+            fingerprint=hashlib.sha256(f"{train} samples".encode()).hexdigest(),  # reading all could take hours
+            val_fingerprint=f"{val} samples" if val else None,
+            evaluations=evaluations,
+            final_evaluations=evaluations,
+        )
+
+    def initial_weights(self, shapes: Mapping[str, Shape], pretrained: SavedModel | None) -> Arrays:
+        """What a fresh run loads over the model's own first weights. `pretrained` is `train_cfg.pretrain`."""
+        if pretrained is None:
+            return {}
+        fit = fit_weights(shapes, pretrained.weights, str(pretrained.source))
+        _log.info(fit.report())
+        return fit.arrays
+
+    def sample(self, dataset: Any, draw: Draw, rng: np.random.Generator) -> Any:
+        """One training item, in a loader."""
+        return self.transform(dataset[draw.record], rng)
+
+    def validate(self, evaluation: Evaluation) -> Row | None:
+        """Do this rank's share of an evaluation. Rank 0 returns the values for `metrics.jsonl`."""
+        return evaluation.average(self.evaluate)
+
+    def describe(self, row: Row) -> str:
+        """The task's part of the log line about a row of `metrics.jsonl`."""
+        if row["event"] == "train":
+            return " | ".join(f"{key}: {value:.3f}" for key, value in task_values(row).items() if key != "loss")
+        return ", ".join(f"{key} {value:.4f}" for key, value in task_values(row).items())
+
+    def _length(self, split: str) -> int | None:
+        if (dataset := self.build_dataset(split)) is None:
+            return None
+        call = f'{type(self).__name__}.build_dataset("{split}")'
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise ConfigError(f"{call} returned a {type(dataset).__name__}. Give it __len__ and __getitem__.")
+        if not len(dataset):
+            raise DataError(f"{call} returned an empty data set. Check where it looks for its data.")
+        return len(dataset)
+
+
+def build_task(section: TaskSection) -> Task:
+    """An instance of the class that a config names."""
+    with sharing_lmdb():
+        maker = import_subclass(section.type, "task.type", Task, "psenet.Task")
+        if missing := sorted(getattr(maker, "__abstractmethods__", ())):
+            raise ConfigError(f"task.type is {section.type}, which lacks {', '.join(missing)}. Define what it lacks.")
+        check_arguments(maker, dict(section.arguments), section.type, "task")
+        for base in maker.__mro__:
+            intercept_in(base.__module__)
+        return maker(**dict(section.arguments))

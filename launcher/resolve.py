@@ -1,0 +1,179 @@
+"""From what the user typed, and what a run has stored, to one config in which nothing is `auto`.
+
+A resume starts from the stored values. What the user has edited in CONFIG since is applied to them, and then the new
+options. So an option holds until it is replaced, and a bundled recipe that a later release retunes changes no run.
+"""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from psenet.configs.loader import DataOptions, Overrides, apply_options, load_config, to_plain, validate
+from psenet.configs.loader.auto import AUTO, auto_values, with_values
+from psenet.configs.loader.draft import Draft, plain_copy
+from psenet.configs.loader.files import RECIPES
+from psenet.configs.schema import Config, TaskConfig
+from psenet.configs.schema.data import LOCATING_KEYS
+from psenet.datasets.transforms import prepare
+from psenet.launcher.detection.auto import choose_values
+from psenet.launcher.detection.task import TextDetection
+from psenet.launcher.engine.start import Changes
+from psenet.launcher.engine.task import Task, build_task
+from psenet.launcher.runs.checkpoint import flat_config
+from psenet.launcher.runs.inputs import Inputs, as_stored
+from psenet.launcher.runtime.accelerators import Placement
+
+_log = logging.getLogger(__name__)
+
+_ABSENT: Any = object()
+#: These have no bearing on the weights from here on.
+_INCIDENTAL = (
+    *("model.backbone.pretrained", "data.num_workers", "data.val", "data.test", "test_cfg"),
+    *(f"train_cfg.{name}" for name in ("pretrain", "log_every", "save_every", "eval_every", "tune_thresholds")),
+    *(f"train_cfg.{name}" for name in ("dashboards", "callbacks")),
+)
+#: Keys that end so say where something is, and may differ between nodes.
+_PLACES = ("root", "path", "images", "sources", "folder", "dir", "file", "pretrain", "pretrained", "num_workers")
+
+
+@dataclass(frozen=True)
+class Command:
+    """The part of a command that bears on the config."""
+
+    config: Draft | None
+    overrides: Overrides
+    data: DataOptions
+
+    def alone(self) -> Config | TaskConfig | None:
+        """What it asks for without a run's stored inputs."""
+        return validate(self.config.copy(), self.overrides, self.data) if self.config else None
+
+
+def resolve(
+    command: Command, stored: Inputs | None, saved: Config | TaskConfig | None, placement: Placement
+) -> tuple[Config | TaskConfig, Inputs]:
+    """`saved` is the checkpoint's config. Returns the config to train with, and the inputs to store."""
+    given = command.config
+    draft = _stored_draft(stored, given) if stored else given and given.copy()
+    assert draft is not None
+    chosen = set(stored.chosen_splits if stored else ())
+    draft.overridden |= {f"data.{split}" for split in chosen}
+    apply_options(draft, command.overrides, _without_repeats(command.data, draft))
+    chosen |= {split for split in ("val", "test") if getattr(command.data, split) or draft.sets_source(split)}
+    inputs = replace(stored or Inputs(values={}), values=plain_copy(draft.values), chosen_splits=sorted(chosen))
+    if given:
+        inputs = replace(inputs, given=given.values, recipes=_recipes(given), own_keys=_own_keys(given))
+
+    config = validate(draft)
+    if isinstance(config, Config):
+        config = _prepared(config)
+        if config.auto:
+            values = auto_values(config, saved) if isinstance(saved, Config) else choose_values(config, placement)
+            config = with_values(config, values)
+    if stored and given:
+        _mention_stored_options(command, inputs)
+    return config, inputs
+
+
+def task_maker(config: Config | TaskConfig) -> Callable[[], Task]:
+    return partial(build_task, config.task) if isinstance(config, TaskConfig) else partial(TextDetection, config)
+
+
+def changes(saved: Config | TaskConfig | None, config: Config | TaskConfig) -> Changes:
+    if saved is None:
+        return {}
+    old, new = (dict(flat_config(to_plain(side))) for side in (saved, config))
+    keys = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_INCIDENTAL)]
+    return {key: (old.get(key), new.get(key)) for key in keys}
+
+
+def shared_settings(config: Config | TaskConfig | None) -> dict[str, Any]:
+    """What the commands of all nodes must agree on."""
+    return {key: value for key, value in flat_config(to_plain(config) if config else {}) if not key.endswith(_PLACES)}
+
+
+def with_own_places(leaders: dict[str, Any], own: Config | TaskConfig | None) -> Config | TaskConfig:
+    """Node 0's config, with the paths that this node's command gives."""
+    keys = dict(flat_config(leaders))
+    places = flat_config(to_plain(own) if own else {})
+    config = load_config(
+        leaders, {key: value for key, value in places if key.endswith(_PLACES) and value and keys.get(key)}
+    )
+    return _prepared(config) if isinstance(config, Config) else config
+
+
+def _prepared(config: Config) -> Config:
+    return replace(config, data=replace(config.data, train=prepare(config.data.train)))
+
+
+def _stored_draft(stored: Inputs, given: Draft | None) -> Draft:
+    if given is None:
+        return Draft(plain_copy(stored.values), "the run's stored config")
+    own = {*_own_keys(given), *stored.own_keys}
+    another_config = stored.given is not None and stored.recipes != _recipes(given)
+
+    def edited(value: Any, before: Any, now: Any, key: str) -> Any:
+        """A stored value, with the edit from `before` to `now`."""
+        if _same(value, now):
+            return now  # which JSON has not touched
+        if isinstance(value, dict) and isinstance(now, dict):
+            before, prefix = before if isinstance(before, dict) else {}, f"{key}." * bool(key)
+            parts = {
+                name: edited(value.get(name, _ABSENT), before.get(name), now.get(name, _ABSENT), f"{prefix}{name}")
+                for name in value | now
+            }
+            return {name: part for name, part in parts.items() if part is not _ABSENT}
+        if _same(before, now) or not (another_config or key in own):
+            return value
+        if stored.given is None and (now == AUTO or _names_a_source(key)):  # which an option may have replaced
+            return value
+        return value if value is None and isinstance(before, dict) else now  # an option has dropped that section
+
+    values = edited(stored.values, stored.given, given.values, "")
+    return Draft(plain_copy(values), given.origin, dict(given.places))
+
+
+def _same(one: Any, other: Any) -> bool:
+    return as_stored(None if one is _ABSENT else one) == as_stored(None if other is _ABSENT else other)
+
+
+def _names_a_source(key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    return key in ("data.val", "data.test") or (section.startswith("data.") and name in ("type", *LOCATING_KEYS))
+
+
+def _recipes(given: Draft) -> list[str]:
+    files = (Path(place.rpartition(":")[0]) for place in given.places.values())
+    return sorted({file.stem for file in files if file.resolve().parent == RECIPES})
+
+
+def _own_keys(given: Draft) -> list[str]:
+    """Those that the user's files set. All of a dict are the user's."""
+    if not given.places:
+        keys = [key for key, _ in flat_config(given.values)]
+        return sorted({key.rsplit(".", depth)[0] for key in keys for depth in range(key.count(".") + 1)})
+    return [key for key, place in given.places.items() if Path(place.rpartition(":")[0]).resolve().parent != RECIPES]
+
+
+def _without_repeats(data: DataOptions, draft: Draft) -> DataOptions:
+    """Naming the same labels again must not drop what earlier options have said about them."""
+    paths = {split: getattr(data, split) for split in ("train", "val")}
+    same = [split for split, path in paths.items() if path and os.fspath(path) == str(draft.get(f"data.{split}.path"))]
+    return data if len(same) < sum(map(bool, paths.values())) or data.format or data.images else DataOptions()
+
+
+def _mention_stored_options(command: Command, inputs: Inputs) -> None:
+    assert command.config is not None
+    apply_options(typed := command.config.copy(), command.overrides, command.data)
+    asked = dict(flat_config(as_stored(typed.values)))
+    kept = [
+        f"{key}={value}"
+        for key, value in flat_config(as_stored(inputs.values))
+        if asked.get(key) not in (value, AUTO) and (key in asked or inputs.working_folder)
+    ]
+    if kept:
+        _log.info(f"Keeping what the run has stored: {' '.join(kept)}. Any of it can be changed with -o.")

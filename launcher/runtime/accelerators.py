@@ -1,0 +1,215 @@
+"""What differs between kinds of device, and how many ranks and threads a run gets on them."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from psenet.errors import ConfigError
+from psenet.launcher.runtime.cluster import ONE_MACHINE, Cluster
+from psenet.launcher.runtime.environment import import_paddle, keep_freed_memory, requested_threads
+from psenet.system.machine import usable_cores
+
+_ONE_RANK_ONLY = {
+    "win32": "Paddle runs only one rank on Windows. Use --nprocs 1, which uses all cores or one GPU and loads "
+    "with threads; for several ranks use WSL 2 or Linux.",
+    "darwin": "Paddle runs only one rank on macOS. Use --nprocs 1, which uses all cores and loads with "
+    "threads; for several ranks use Linux.",
+}
+
+
+class Accelerator:
+    """A kind of device. As it stands it serves those that a Paddle plug-in adds, such as `npu`."""
+
+    #: Paddle's name for the library that carries collectives.
+    backend = "xccl"
+    #: Whether it computes on the host's own cores and memory, and so never works ahead of Python.
+    is_host = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def selection_variable(self) -> str:
+        """Lists the devices that this process may use. Paddle reads a rank's own device from it."""
+        return f"FLAGS_selected_{self.name}s"
+
+    @property
+    def visibility_variable(self) -> str:
+        """The one by which users hide devices."""
+        return self.selection_variable
+
+    def count(self) -> int:
+        import paddle
+
+        return int(paddle.base.core.get_custom_device_count(self.name))
+
+    def selected(self, count: int) -> list[int]:
+        """The numbers of the devices to use, of `count` that are visible."""
+        listed = os.environ.get(self.selection_variable, "").split(",")
+        return [int(number) for number in listed if number.strip().isdecimal()] or list(range(count))
+
+    def describe(self, index: int) -> str:
+        return f"{self.name}:{index}"
+
+    def precisions(self) -> tuple[str, ...]:
+        """The values of `train_cfg.amp` that work here. With others Paddle would warn, and go on in float32."""
+        return "float16", "bfloat16"
+
+    def activate(self, index: int) -> None:
+        import paddle
+
+        os.environ[self.selection_variable] = str(index)
+        paddle.set_device(f"{self.name}:{index}")
+
+    def tune(self, model: Any) -> Any:
+        """The fast form of a plain network, with the same parameters."""
+        from psenet.models.ops import tune
+
+        return tune(model, self.name)
+
+
+class Cpu(Accelerator):
+    backend, is_host = "gloo", True
+
+    def precisions(self) -> tuple[str, ...]:
+        return ()
+
+    def activate(self, index: int) -> None:
+        import paddle
+
+        paddle.set_device("cpu")
+        keep_freed_memory()
+
+
+class Gpu(Accelerator):
+    backend, visibility_variable = "nccl", "CUDA_VISIBLE_DEVICES"
+
+    def count(self) -> int:
+        import paddle
+
+        # A GPU build imports without a GPU, so being compiled with CUDA says nothing.
+        return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+
+    def describe(self, index: int) -> str:
+        import paddle
+
+        return str(paddle.device.cuda.get_device_name(index))
+
+    def precisions(self) -> tuple[str, ...]:
+        import paddle
+
+        capability = paddle.device.cuda.get_device_capability()[0]
+        return tuple(name for name, needed in (("float16", 7), ("bfloat16", 8)) if capability >= needed)
+
+
+class Xpu(Accelerator):
+    backend, visibility_variable = "bkcl", "XPU_VISIBLE_DEVICES"
+
+    def count(self) -> int:
+        import paddle
+
+        return paddle.base.core.get_xpu_device_count() if paddle.is_compiled_with_xpu() else 0
+
+
+def accelerator(name: str) -> Accelerator:
+    return {"cpu": Cpu, "gpu": Gpu, "xpu": Xpu}.get(name, Accelerator)(name)
+
+
+def count_devices() -> dict[str, int]:
+    """How many Paddle sees of each kind besides the CPU, in the order that `auto` prefers."""
+    import_paddle()
+    import paddle
+
+    names = ["gpu", "xpu", *(paddle.device.get_all_custom_device_type() or ())]
+    return {name: count for name in names if (count := accelerator(name).count())}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    #: Over all nodes, and on this machine.
+    ranks: int
+    local_ranks: int
+    #: For each rank's computation.
+    threads: int
+    #: The number of the device of each rank that this node starts. CPU ranks have none.
+    indices: tuple[int, ...] = ()
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return accelerator(self.device)
+
+    def activate(self, local_rank: int = 0) -> None:
+        """Make this process compute as one of the node's ranks."""
+        import_paddle()
+        import cv2
+        import paddle
+
+        self.accelerator.activate(self.indices[local_rank] if self.indices else 0)
+        paddle.base.core.set_num_threads(self.threads)
+        cv2.setNumThreads(0)  # loading has workers of its own
+
+    def __str__(self) -> str:
+        ranks = f"{self.ranks} {self.device.upper()} {'rank' if self.ranks == 1 else 'ranks'}"
+        threads = f" with {self.threads} {'thread' if self.threads == 1 else 'threads'}" + " each" * (self.ranks > 1)
+        return ranks + threads * self.accelerator.is_host
+
+
+def check_ranks(nprocs: int | None, platform: str = sys.platform) -> None:
+    if nprocs is None:
+        return
+    if not isinstance(nprocs, int) or nprocs < 1:
+        raise ConfigError(f"--nprocs is {nprocs!r}. Set it to 1 or more, or leave it out.")
+    if nprocs > 1 and platform in _ONE_RANK_ONLY:
+        raise ConfigError(f"--nprocs is {nprocs}, but {_ONE_RANK_ONLY[platform]}")
+
+
+def place(
+    device: str,
+    nprocs: int | None,
+    cluster: Cluster = ONE_MACHINE,
+    visible: Mapping[str, int] | None = None,
+    platform: str = sys.platform,
+) -> Placement:
+    """`visible` stands in for `count_devices`, for a runtime other than Paddle."""
+    check_ranks(nprocs, platform)
+    if cluster.nodes > 1 and platform in _ONE_RANK_ONLY:
+        raise ConfigError(f"--nnodes is {cluster.nodes}, but {_ONE_RANK_ONLY[platform]}")
+    if cluster.one_rank_each:
+        if nprocs not in (None, 1, cluster.nodes, cluster.on_this_machine):
+            raise ConfigError(f"--nprocs is {nprocs}, but {cluster.name} started {cluster.nodes} ranks. Leave it out.")
+        nprocs = 1
+    visible = count_devices() if visible is None else visible
+    kind = _choose(device, visible)
+    indices: list[int] = []
+    if not kind.is_host:
+        indices = kind.selected(visible[kind.name])
+        if len(indices) >= cluster.on_this_machine:  # else the launcher has picked this node's device
+            indices = indices[cluster.local_index :]
+        nprocs = nprocs or (1 if platform in _ONE_RANK_ONLY else len(indices))
+        if nprocs > len(indices):
+            raise ConfigError(
+                f"--nprocs is {nprocs}, but the number of visible {kind.name.upper()}s is {len(indices)}. Set it to "
+                f"{len(indices)} or fewer, check {kind.visibility_variable}, or use --device cpu."
+            )
+    nprocs = nprocs or 1
+    local_ranks = nprocs * cluster.on_this_machine
+    threads = requested_threads() or (max(1, usable_cores() // local_ranks) if kind.is_host else 1)
+    return Placement(kind.name, nprocs * cluster.nodes, local_ranks, threads, tuple(indices[:nprocs]))
+
+
+def _choose(device: str, visible: Mapping[str, int]) -> Accelerator:
+    names = [*(name for name, count in visible.items() if count), "cpu"]
+    if device == "auto" or device in names:
+        return accelerator(names[0] if device == "auto" else device)
+    if device in ("gpu", "xpu"):
+        raise ConfigError(
+            f"--device is {device}, but Paddle sees no {device.upper()}. Install paddlepaddle-{device} and check "
+            f"{accelerator(device).visibility_variable}, or use --device cpu. `psenet doctor` shows what is installed."
+        )
+    raise ConfigError(
+        f"--device is {device!r}, and Paddle has no such device here. Set it to one of auto, {', '.join(names)}, "
+        "or install that device's Paddle plug-in."
+    )

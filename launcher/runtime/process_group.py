@@ -1,0 +1,129 @@
+"""Collectives that also work with one rank, and that let a peer be as slow as it likes.
+
+A gloo collective gives up after 30 s, and nothing changes that. So CPU ranks first meet at a counter in the
+TCP store, which has no deadline, and enter gloo only when all are there. A device only queues its collectives, and
+waits where their result is read.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+import psutil
+
+from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.link import STARTING, Link, PeerLost, Phase
+
+
+class ProcessGroup:
+    def __init__(self, link: Link, placement: Placement) -> None:
+        self.link, self.rank, self.size, self.accelerator = link, link.rank, placement.ranks, placement.accelerator
+        #: Seconds spent waiting for peers to arrive, in all.
+        self.waited = 0.0
+        self._meetings = self._gatherings = 0
+        self._queued: list[Any] = []
+        if self.size > 1:
+            link.enter(Phase("joining the other ranks", waiting_for_peers=True, starting=True))
+            dist.parallel._print_modified_flags = lambda flags: None  # a banner from each rank, at each call
+            dist.init_parallel_env()
+            self._store = paddle.base.core.create_or_get_global_tcp_store()
+            _send_without_delay()
+            link.enter(STARTING)
+
+    def all_reduce(self, *tensors: paddle.Tensor) -> None:
+        """Replace each with its sum over all ranks. What `start_all_reduce` began is finished too."""
+        if self.size > 1:
+            with self._collective():
+                for tensor in tensors:
+                    dist.all_reduce(tensor)
+                while self._queued:
+                    self._queued.pop().wait()
+
+    def start_all_reduce(self, tensor: paddle.Tensor) -> None:
+        """For devices: let the sum run beside their computing, until the next `all_reduce`."""
+        self._queued.append(dist.all_reduce(tensor, sync_op=False))
+
+    def read(self, values: paddle.Tensor) -> list[float]:
+        """Fetch the result of a collective. This is where a device's rank waits, and meets its device's errors."""
+        with self._waiting() if self.size > 1 and not self.accelerator.is_host else contextlib.nullcontext():
+            return values.numpy().tolist()
+
+    def broadcast(self, tensors: Iterable[paddle.Tensor]) -> None:
+        """Overwrite each rank's tensors with those of rank 0."""
+        if self.size > 1:
+            with self._collective(), paddle.no_grad():
+                for tensor in tensors:
+                    # Adam keeps some of its state on the host, and gloo has no type for some of a model's.
+                    carrier = paddle.to_tensor(tensor, "int32" if tensor.dtype == paddle.bool else None, _here())
+                    dist.broadcast(carrier, src=0)
+                    if self.rank:
+                        tensor.set_value(carrier.astype(tensor.dtype).numpy())
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, which is small and fits JSON."""
+        if self.size == 1:
+            return [value]
+        # The store cannot delete. No rank gets two gatherings ahead of another, so two sets of keys will do.
+        self._gatherings += 1
+        prefix, text = f"psenet/gather/{self._gatherings % 2}", json.dumps(value)
+        with self._waiting(), _lost_peers_named():
+            self._store.set(f"{prefix}/{self.rank}", text)
+            self._meet()
+            return [json.loads(self._store.get(f"{prefix}/{rank}")) for rank in range(self.size)]
+
+    @contextlib.contextmanager
+    def _collective(self) -> Iterator[None]:
+        """An error from gloo means that a peer is gone. One from a device may well be that device's own."""
+        with self._waiting():
+            if self.accelerator.is_host:
+                with _lost_peers_named():
+                    self._meet()
+                    yield
+            else:
+                yield
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        before = self.link.phase
+        self.link.enter(Phase("waiting for the other ranks", waiting_for_peers=True, starting=before.starting))
+        try:
+            yield
+        except BaseException:
+            self.link.phase = before
+            raise
+        self.link.enter(before)
+
+    def _meet(self) -> None:
+        self._meetings += 1
+        start = time.perf_counter()
+        arrivals = self._store.add("psenet/arrivals", 1)
+        while arrivals < self._meetings * self.size:
+            time.sleep(min(0.05, 0.0002 + (time.perf_counter() - start) / 20))
+            arrivals = self._store.add("psenet/arrivals", 0)
+        self.waited += time.perf_counter() - start
+
+
+def _here() -> Any:
+    return paddle.base.framework._current_expected_place()
+
+
+@contextlib.contextmanager
+def _lost_peers_named() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError, ValueError) as error:  # Paddle's errors from the store and from gloo
+        raise PeerLost(f"It lost contact with another rank: {str(error).strip()}") from error
+
+
+def _send_without_delay() -> None:
+    """The store sends a request in pieces with Nagle's algorithm on, which makes each call take 40 ms."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr and connection.fd >= 0:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as duplicate:
+                duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

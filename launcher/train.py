@@ -1,0 +1,303 @@
+"""`psenet.train`, which `dist_train.py` and `psenet train` call: resolve the config, open the run, launch."""
+
+import contextlib
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, read_config, to_plain
+from psenet.configs.schema import Config, TaskConfig
+from psenet.errors import CheckpointError, ConfigError, Interrupted, RunError
+from psenet.launcher.engine.callbacks import Callbacks
+from psenet.launcher.engine.display import Display
+from psenet.launcher.engine.job import Ending, Job, Outcome, RowWritten
+from psenet.launcher.engine.restarts import facts_of, memory_advice, run_job, work_of
+from psenet.launcher.engine.start import Destination, Found, check_batch, open_run, plan_job
+from psenet.launcher.engine.task import Task
+from psenet.launcher.resolve import Command, changes, resolve, shared_settings, task_maker, with_own_places
+from psenet.launcher.runs.checkpoint import Checkpoint, Damaged
+from psenet.launcher.runs.dashboards import check_dashboards
+from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.inputs import Inputs, as_stored, read_inputs, write_inputs
+from psenet.launcher.runs.metrics import last_evaluations
+from psenet.launcher.runtime.accelerators import Placement, check_ranks, place
+from psenet.launcher.runtime.cluster import Cluster, find_cluster
+from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.rendezvous import Facts, Follower, Identity, Leader
+from psenet.launcher.runtime.signals import StopSignals
+from psenet.launcher.runtime.supervisor import Supervisor
+from psenet.system import files, processes
+from psenet.system.locks import locked
+from psenet.system.logs import messages_to
+
+_log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """What `psenet.train` returns."""
+
+    folder: Path
+    step: int
+    #: False if `stop_after` or `time_limit` stopped the run before its end.
+    finished: bool
+    #: The last evaluation of each split so far, by split, as its row in `metrics.jsonl`.
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)
+
+
+def train(
+    config: ConfigLike | None = None,
+    *,
+    nprocs: int | None = None,
+    device: str = "auto",
+    checkpoint: PathLike | None = None,
+    resume: PathLike | bool | None = False,
+    overwrite: bool = False,
+    data: PathLike | None = None,
+    val: PathLike | None = None,
+    format: str | None = None,
+    images: PathLike | None = None,
+    overrides: Overrides = (),
+    stop_after: int | None = None,
+    time_limit: float | str | None = None,
+    max_restarts: int = 3,
+    stall_timeout: float = 900,
+    nnodes: int | None = None,
+    node_rank: int | None = None,
+    master: str | None = None,
+    node_timeout: float | None = None,
+) -> TrainResult:
+    """Train a model. Each argument is the option of `psenet train` with that name; `overrides` is `-o`.
+
+    `config` is a path, a recipe's name, a dict, a loaded config or an mmcv `Config`, and a resume needs none. Wrong
+    input raises `psenet.errors.InputError`, a failed run `RunError`, and a signal `Interrupted` once the run is saved.
+    """
+    with StopSignals() as signals, Display() as display, messages_to(display.say):
+        limits = _Limits.of(stop_after, time_limit, max_restarts, stall_timeout, node_timeout)
+        check_ranks(nprocs)
+        cluster = find_cluster(nnodes, node_rank, master)
+        overrides = overrides if isinstance(overrides, Mapping | str) else list(overrides)
+        labels = DataOptions(data, val, None, format, images)
+        command = Command(None if config is None else read_config(config), overrides, labels)
+        destination = _destination(config, checkpoint, resume, overwrite)
+        asked = command.alone()
+        if asked and not destination.resume:
+            check_batch(asked.data.batch_size, nprocs or 1)
+        if cluster.node_rank == 0:
+            destination.check()
+        if cluster.launch_id:  # the launcher's own death would leave this process running
+            processes.signal_on_parent_death("SIGKILL")
+        placement = place(device, nprocs, cluster)
+        identity = Identity.of(cluster, placement, shared_settings(asked))
+        node = _Node(cluster, identity, placement, limits, signals, display)
+        try:
+            step, ending, idle, metrics = (
+                node.follow(asked, destination) if cluster.node_rank else node.lead(command, destination)
+            )
+        except RunError as error:
+            display.record(str(error))
+            raise
+        display.close()
+        _conclude(Outcome(step, Ending(ending), idle), destination.folder.path, signals.received or "a signal")
+        return TrainResult(destination.folder.path, step, ending in (Ending.FINISHED, Ending.PATIENCE), metrics)
+
+
+@dataclass(frozen=True)
+class _Limits:
+    stop_after: int | None
+    deadline: float | None
+    max_restarts: int
+    stall_timeout: float
+    node_timeout: float
+
+    @staticmethod
+    def of(stop_after: Any, time_limit: Any, max_restarts: Any, stall_timeout: Any, node_timeout: Any) -> "_Limits":
+        for option, value, least in (
+            ("--stop-after", 1 if stop_after is None else stop_after, 1),
+            ("--max-restarts", max_restarts, 0),
+            ("--stall-timeout", stall_timeout, 0),
+            ("--node-timeout", 1 if node_timeout is None else node_timeout, 1),
+        ):
+            if not isinstance(value, int | float) or not value >= least:
+                raise ConfigError(f"{option} is {value!r}. Set it to {least} or more.")
+        deadline = None if time_limit is None else time.time() + parse_duration(time_limit)
+        node_timeout = node_timeout or min(300, (stall_timeout or 300) + 30)
+        return _Limits(stop_after, deadline, max_restarts, stall_timeout, node_timeout)
+
+
+@dataclass(frozen=True)
+class _Node:
+    """This process's part in a job. Both ways return the outcome's fields and the last evaluations."""
+
+    cluster: Cluster
+    identity: Identity
+    placement: Placement
+    limits: _Limits
+    signals: StopSignals
+    display: Display
+
+    def lead(self, command: Command, destination: Destination) -> list[Any]:
+        """Node 0 owns the run."""
+        with (
+            Leader(self.cluster, self.identity, self.signals, self.limits.node_timeout) as leader,
+            locked(destination.folder.path),
+            contextlib.ExitStack() as stack,
+        ):
+            if self._was_started_again(destination.folder, [node.run_id for node in leader.assemble()]):
+                destination = replace(destination, resume=True, overwrite=False)
+            origin = destination.find_origin()
+            stored = _stored_inputs(destination, origin)
+            if command.config is None:
+                if stored is None:
+                    raise CheckpointError(f"{destination.folder.path} has stored no config. Give the run's CONFIG too.")
+                command, destination, origin = stack.enter_context(_as_it_began(command, destination, origin, stored))
+            saved = load_config(origin.manifest.config) if isinstance(origin, Checkpoint) else None
+            config, inputs = resolve(command, stored, saved, self.placement)
+            check_dashboards(config.train_cfg.dashboards)
+            callbacks = stack.enter_context(Callbacks(config.train_cfg.callbacks))
+
+            leader.share(as_stored(to_plain(config)))
+            task, job = self._plan(config, destination.folder)
+            leader.agree(facts_of(job))
+            job = open_run(task, job, destination, origin, changes(saved, config))
+            if job.is_idle:
+                outcome = Outcome.at(job.start, job, job.ended_early, idle=True)
+            else:
+                write_inputs(job.folder.path, inputs)
+                outcome = self._launch(task, job, leader, callbacks)
+            leader.outcome = [outcome.step, outcome.ending, outcome.idle, last_evaluations(job.folder.metrics)]
+        return list(leader.outcome)
+
+    def follow(self, asked: Config | TaskConfig | None, destination: Destination) -> list[Any]:
+        """Any other node gets the config from node 0, and its ranks get the weights from rank 0."""
+        follower = Follower(self.cluster, self.identity, self.placement, self.signals, self.limits.node_timeout)
+
+        def set_up(config: dict[str, Any]) -> tuple[Facts, Callable[[Any], Work]]:
+            _, job = self._plan(with_own_places(config, asked), destination.folder)
+
+            def make_work(orders: Any) -> Work:
+                follower.run_id = job.with_orders(orders).lineage[-1]
+                return work_of(job.with_orders(orders))
+
+            return facts_of(job), make_work
+
+        return list(follower.follow(set_up))
+
+    def _plan(self, config: Config | TaskConfig, folder: RunFolder) -> tuple[Task, Job]:
+        task, job = plan_job(
+            task_maker(config), to_plain(config), config.data, config.train_cfg, self.placement, folder
+        )
+        return task, replace(job, deadline=self.limits.deadline, stop_after=self.limits.stop_after)
+
+    def _launch(self, task: Task, job: Job, leader: Leader, callbacks: Callbacks) -> Outcome:
+        def on_event(event: object) -> None:
+            self.display.show(event)
+            if isinstance(event, RowWritten):
+                callbacks.add(event.row)
+
+        if self.cluster.launch_id:
+            with files.writing_to(job.folder.path):
+                files.save_text(job.folder.launch_id, self.cluster.launch_id)
+        self.display.begin(job, task.describe)
+        supervisor = Supervisor(
+            placement=self.placement,
+            signals=self.signals,
+            on_event=on_event,
+            stall_timeout=self.limits.stall_timeout,
+            memory_advice=memory_advice(job),
+        )
+        return run_job(job, supervisor, leader, self.limits.max_restarts)
+
+    def _was_started_again(self, folder: RunFolder, others_run_ids: list[str | None]) -> bool:
+        """By its launcher, or while the other nodes waited for it. That must continue the run, not overwrite it."""
+        with contextlib.suppress(OSError):
+            if folder.launch_id.read_text(encoding="utf-8") == self.cluster.launch_id:
+                return True
+        return any(others_run_ids) and folder.holds_run() and folder.run_id() in (None, *others_run_ids)
+
+
+def _destination(config: ConfigLike | None, checkpoint: PathLike | None, resume: Any, overwrite: bool) -> Destination:
+    origin = Path(resume).expanduser() if isinstance(resume, str | os.PathLike) else bool(resume)
+    if config is None and not (isinstance(origin, Path) or (origin and checkpoint)):
+        raise ConfigError("Give a CONFIG to train, such as quickstart, or a run to continue with --resume DIR.")
+    name = Path(config).stem if isinstance(config, str | os.PathLike) else "run"
+    folder = Path(checkpoint or (origin if isinstance(origin, Path) else Path("checkpoints", name))).expanduser()
+    return Destination(RunFolder(folder), origin, overwrite)
+
+
+def _stored_inputs(destination: Destination, origin: Found | None) -> Inputs | None:
+    """Those of the run that is continued. Where it has no file of them, its checkpoint's config stands in."""
+    if origin is None and not destination.in_place:
+        return None
+    own = origin is None or destination.folder.owns(origin.folder)
+    try:
+        if inputs := read_inputs(destination.folder.path if own else Path(str(destination.resume))):
+            return inputs
+    except Damaged as fault:
+        _log.warning(f"{fault}. Using the checkpoint's config instead.")
+    return Inputs(values=origin.manifest.config) if isinstance(origin, Checkpoint) else None
+
+
+@contextlib.contextmanager
+def _as_it_began(
+    command: Command, destination: Destination, origin: Found | None, stored: Inputs
+) -> Iterator[tuple[Command, Destination, Found | None]]:
+    """Work in the folder that the run began in, where its relative paths and its modules are."""
+    here = Path.cwd()
+    home = stored.find_working_folder(
+        destination.resume if isinstance(destination.resume, Path) else destination.folder.path
+    )
+    if home == here:
+        yield command, destination, origin
+        return
+    _log.info(f"Working in {home}, as the run did before.")
+    paths = {
+        name: os.path.abspath(os.path.expanduser(path))
+        for name in ("train", "val", "images")
+        if (path := getattr(command.data, name))
+    }
+    resume = destination.resume.absolute() if isinstance(destination.resume, Path) else destination.resume
+    moved = (
+        replace(command, data=replace(command.data, **paths)),
+        replace(destination, folder=RunFolder(destination.folder.path.absolute()), resume=resume),
+        origin and replace(origin, folder=origin.folder.absolute()),
+    )
+    os.chdir(home)
+    try:
+        yield moved
+    finally:
+        os.chdir(here)
+
+
+def parse_duration(value: float | str) -> float:
+    """Seconds, from a number of them or from text such as `90m`, `1.5h` or `1h30m`."""
+    text = str(value).lower().replace(" ", "")
+    part = r"(\d+\.?\d*)([dhms]|$)"
+    seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))
+    if not re.fullmatch(f"(?:{part})+", text) or seconds <= 0:
+        raise ConfigError(f"--time-limit is {value!r}. Give a time such as 45s, 90m, 1h30m or 2d.")
+    return seconds
+
+
+def _conclude(outcome: Outcome, folder: Path, signal: str) -> None:
+    step, ending = outcome.step, outcome.ending
+    further = " and a later --stop-after, or none" * (ending is Ending.STOP_AFTER)
+    saved = f"at step {step}, which is saved in {folder}. To go on, run the same command with --resume{further}."
+    if ending is Ending.SIGNAL:
+        raise Interrupted(f"Stopped by {signal} {saved}")
+    if ending not in (Ending.FINISHED, Ending.PATIENCE):
+        _log.info(f"Stopped by {ending.value} {saved}")
+    elif outcome.idle:
+        key = "train_cfg.patience" if ending is Ending.PATIENCE else "train_cfg.epoch"
+        _log.info(f"This run has already finished, after {step} steps. To go on, raise {key}.")
+    else:
+        why = ", early, as train_cfg.patience validations brought no new best" * (ending is Ending.PATIENCE)
+        _log.info(f"Finished after {step} steps{why}. The run is in {folder}.")

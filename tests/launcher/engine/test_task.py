@@ -1,0 +1,205 @@
+"""A user's own task gets all that the detector does."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import psenet
+from psenet.errors import CheckpointError, ConfigError, DataError, InputError
+from psenet.launcher.commands import main
+from psenet.launcher.runs.metrics import read_rows
+from psenet.models.weights.files import read_weights
+from tests import user_tasks
+from tests.runs import ROOT, column, linux_only, manifest, rows, train_here, weights
+from tests.user_tasks import LENGTHS, config, point, write_config
+
+EVERYTHING = ("train_cfg.ema=0.9", "train_cfg.accumulate=2", "train_cfg.optimizer=AdamW", "train_cfg.schedule=cosine")
+
+
+@pytest.fixture(autouse=True)
+def in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def stored(folder):
+    return [Path(folder, name).read_bytes() for name in ("checkpoint.pdparams", "checkpoint.pdopt", "best.pdparams")]
+
+
+@pytest.mark.parametrize("kind", ["Points", "OwnHooks"])
+def test_a_resume_in_mid_epoch_is_exact(kind):
+    train_here("whole", *EVERYTHING, config=config(kind))
+    for step in (1, 5, 7, None):
+        train_here("broken", *EVERYTHING, config=config(kind), resume=True, stop_after=step)
+    assert stored("broken") == stored("whole")
+    assert column("broken", "loss") == column("whole", "loss")
+    slots = {key.partition("/")[2] for key in read_weights(Path("whole/checkpoint.pdopt"))}
+    assert ("mean_square" in slots) == (kind == "OwnHooks")
+
+
+def test_a_parameter_with_no_gradient_is_left_alone_even_by_weight_decay():
+    train_here("run", *EVERYTHING, config=config(), stop_after=1)
+    first = read_weights(Path("run/checkpoint.pdparams"))
+    train_here("run", config=config(), resume=True)
+    last = read_weights(Path("run/checkpoint.pdparams"))
+    assert {key for key in first if np.array_equal(first[key], last[key])} == {"idle.weight", "idle.bias"}
+
+
+@linux_only
+@pytest.mark.parametrize("fault", ["exit", "hang"])
+def test_ranks_with_workers_and_an_lmdb_survive_a_fault_bit_for_bit(tmp_path, python, fault):
+    name = write_config(tmp_path, path=user_tasks.write_points(tmp_path / "points"), global_noise=True)
+    options = (ROOT / "dist_train.py", name, "--nprocs", "2", "-o", *EVERYTHING, "data.batch_size=10")
+    whole = python(*options, "data.num_workers=2", "--checkpoint", "whole")
+    broken = python(
+        *options, "data.num_workers=1", f"task.fault={fault}", "--checkpoint", "run", "--stall-timeout", "6"
+    )
+    assert re.search(
+        rf"Rank \d {'exited with code 3' if fault == 'exit' else 'is stuck'} while computing step 4", broken.finish()
+    )
+    assert "Restarting from step 3" in broken.output
+    whole.finish()
+    assert stored("run") == stored("whole")
+
+
+@linux_only
+def test_uneven_shares_on_three_ranks_train_and_validate_as_one_rank_does(tmp_path, python):
+    name, options = write_config(tmp_path, dropout=0, batch_norm=False), ("data.batch_size=7", "train_cfg.accumulate=2")
+    python(ROOT / "dist_train.py", name, "--nprocs", "3", "--checkpoint", "three", "-o", *options).finish()
+    train_here("one", *options, config=name)
+    for key, event in (("loss", "train"), ("label", "train"), ("grad_norm", "train"), ("error", "eval")):
+        assert column("three", key, event) == pytest.approx(column("one", key, event), abs=1e-5)
+    held_out = [point(index)[0][0] for index in range(LENGTHS["train"], sum(LENGTHS.values()))]
+    assert column("three", "feature", "eval") == pytest.approx([np.mean(held_out)] * 3, abs=1e-6)
+
+
+def test_the_best_weights_are_those_of_the_lowest_error_and_paddle_loads_them():
+    said = train_here("run", "train_cfg.epoch=6", "train_cfg.lr=0.3", config=config())
+    errors, best = column("run", "error", "eval"), json.loads(Path("run/best.json").read_text())
+    assert len(set(errors)) > 1
+    assert (best["metric"], best["value"]) == ("-error", min(errors))
+    assert re.search(r"Loss: \d\.\d{3} \| label: \d\.\d{3}\n", said)
+    assert "val split: error " in said
+
+    task = user_tasks.Points()
+    model = task.build_model()
+    model.set_state_dict(paddle.load("run/best.pdparams"))
+    model.eval()
+    batch = [paddle.to_tensor(part) for part in task.collate(task.build_dataset("val"))]
+    assert task.evaluate(model, batch)["error"].item() == pytest.approx(min(errors))
+
+
+def test_without_evaluate_the_validation_loss_chooses_and_the_report_has_its_curves():
+    train_here("run", "train_cfg.best=None", config=config("Bare"))
+    assert json.loads(Path("run/best.json").read_text())["value"] == min(column("run", "loss", "eval"))
+    assert main(["report", "run"]) == 0
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    assert page.count("<svg") >= 3
+    assert "hmean" not in page.lower()
+    assert main(["predict", "run", "run/report.html"]) == 2
+
+
+def test_patience_ends_a_run_at_the_same_step_however_it_was_broken():
+    options = ("train_cfg.epoch=50", "train_cfg.best=flat", "train_cfg.patience=2")
+    assert "early" in train_here("whole", *options, config=config())
+    for step in (7, 10, None):
+        train_here("broken", *options, config=config(), resume=True, stop_after=step)
+    assert manifest("whole")["step"] == manifest("broken")["step"] == 15
+    assert weights("whole") == weights("broken")
+    assert "already finished, after 15 steps. To go on, raise train_cfg.patience" in train_here(
+        "whole", config=config(), resume=True
+    )
+    train_here("whole", "train_cfg.patience=3", config=config(), resume=True)
+    assert manifest("whole")["step"] == 20
+
+
+def test_the_class_itself_will_do_and_callbacks_get_every_row(capsys):
+    settings = config()
+    settings["task"]["type"] = user_tasks.Points
+    settings["train_cfg"]["callbacks"] = [user_tasks.failing, "tests.user_tasks:journal"]
+    assert not psenet.train(settings, checkpoint="run", stop_after=2).finished
+    capsys.readouterr()
+    result = psenet.train(resume="run")
+    assert [json.loads(line) for line in Path("journal").read_text().splitlines()] == [
+        *read_rows(Path("run/metrics.jsonl"))
+    ]
+    assert (result.finished, result.metrics) == (True, {"val": rows("run", "eval")[-1]})
+    said = capsys.readouterr().out
+    assert said.count("ValueError: the callback's own mistake") == 1
+    assert re.search(r"Traceback \(most recent call last\):\n +File \S+user_tasks.py", said)
+
+
+def test_pretrain_serves_a_task_and_another_width_is_refused_at_a_resume():
+    train_here("first", config=config(), stop_after=2)
+    assert "Loaded 12 of 12 tensors" in train_here("second", "train_cfg.pretrain=first", config=config(), stop_after=1)
+    with pytest.raises(CheckpointError, match=r"model has changed: task\.width was saved as None and is now 4"):
+        train_here("first", "task.width=4", config=config(), resume=True)
+
+
+@pytest.mark.parametrize(
+    ("override", "kind", "message"),
+    [
+        ("task.type=nowhere:Task", ConfigError, "task.type: importing nowhere:Task raised ModuleNotFoundError"),
+        ("task.type=tests.user_tasks:Network", ConfigError, "not a subclass of psenet.Task"),
+        ("task.type=tests.user_tasks:point", ConfigError, "not a subclass of psenet.Task"),
+        ("task.type=tests.user_tasks:Unfinished", ConfigError, "lacks build_dataset, loss"),
+        ("task.type=Points", ConfigError, "module:name"),
+        ("task.widht=3", ConfigError, "Did you mean task.width?"),
+        ("task.width=many", InputError, "in build_model"),
+        ("task.fault=vector", ConfigError, "Points.loss: 'loss' has the shape [6"),
+        ("task.fault=number", ConfigError, "Points.loss returned a float. Return a tensor"),
+        ("task.fault=no loss", ConfigError, "returned the keys ['error']"),
+        ("task.fault=lr", ConfigError, "the key 'lr', which metrics.jsonl cannot take"),
+        ("task.fault=ragged", DataError, "is (an array of shape (3,), int)"),
+        ("train_cfg.best=accuracy", ConfigError, "does not return. Set train_cfg.best to one of error, feature, flat"),
+        ("train_cfg.callbacks=nowhere:f", ConfigError, "train_cfg.callbacks: importing nowhere:f"),
+        ("train_cfg.epoch=auto", ConfigError, "a whole number of 1 or more."),
+        ("model.backbone.type=tiny", ConfigError, "model belongs to a text detector"),
+        ("data.batch_size=31", DataError, "only 30 samples"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_trained(override, kind, message):
+    with pytest.raises(kind, match=re.escape(message)):
+        train_here("run", override, config=config())
+    assert not rows("run")
+
+
+def test_a_mistake_met_in_a_rank_spends_no_restart_and_an_exception_shows_the_users_frames(tmp_path, python):
+    start = (ROOT / "dist_train.py", write_config(tmp_path), "--max-restarts", "1", "--checkpoint")
+    ragged = python(*start, "a", "-o", "task.fault=ragged", "data.num_workers=1")
+    raising = python(*start, "b", "-o", "task.fault=raise")
+    assert not re.search("Restarting|Traceback", ragged.finish(2))
+    assert re.search(
+        r"step 1:\nTraceback \(most recent call last\):\n +File \S+user_tasks.py.* in loss\n", raising.finish(1)
+    )
+
+
+SCRIPT = """
+import psenet
+from tests import user_tasks
+
+class Mine(user_tasks.Bare):
+    pass
+
+def main():
+    psenet.train({"task": {"type": Mine}, "train_cfg": {"epoch": 1}}, checkpoint="run")
+"""
+
+
+def test_a_task_in_a_script_needs_the_main_guard(tmp_path, python):
+    (tmp_path / "bare.py").write_text(SCRIPT + "main()\n")
+    bare, prompt = python("bare.py"), python("-c", SCRIPT + "main()\n")
+    assert re.search(r'ConfigError: \S*bare.py:10: .*Put this line under `if __name__ == "__main__":`', bare.finish(1))
+    assert "Move it to a module" in prompt.finish(1)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_local_class_is_refused():
+    class Local(user_tasks.Bare):
+        pass
+
+    with pytest.raises(ConfigError, match="Define it at the top of a module"):
+        psenet.load_config({"task": {"type": Local}, "train_cfg": {"epoch": 1}})

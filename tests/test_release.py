@@ -1,0 +1,80 @@
+"""Release 76a1568 wrote these fixtures, which stand for what users keep. Never write them anew."""
+
+import inspect
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import psenet
+from psenet.datasets.sources.generated import GeneratedText
+from psenet.datasets.sources.pack import Pack
+from tests.runs import ROOT, column, linux_only, rows, train_here
+
+RELEASE = ROOT / "tests" / "fixtures" / "release_76a1568"
+CURVES = json.loads((RELEASE / "curves.json").read_text())
+#: Later steps drift with each processor's rounding.
+FIRST_STEPS = 4
+
+
+def assert_follows(folder, curve, start=0):
+    assert column(folder, "lr") == curve["lr"]
+    steps = slice(start, start + FIRST_STEPS)
+    assert column(folder, "loss")[steps] == pytest.approx(curve["loss"][steps], abs=1e-4)
+    assert column(folder, "loss") == pytest.approx(curve["loss"], abs=0.01)
+    for event, keys in curve["keys"].items():
+        assert set(keys) - {"explanation"} <= rows(folder, event)[-1].keys()
+
+
+@pytest.mark.parametrize("name", ["adam_1", "sgd_1"])
+def test_one_rank_has_the_releases_losses_rates_and_keys(tmp_path, name):
+    train_here(tmp_path, *CURVES[name]["overrides"])
+    assert_follows(tmp_path, CURVES[name])
+
+
+@linux_only
+def test_two_ranks_have_them_too(tmp_path, dist_train):
+    dist_train("--nprocs", "2", "-o", *CURVES["adam_2"]["overrides"]).finish()
+    assert_follows(tmp_path / "run", CURVES["adam_2"])
+
+
+@pytest.mark.parametrize("repeats_its_command", [True, False])
+def test_a_run_that_it_stopped_in_mid_epoch_goes_on_as_it_would_have(tmp_path, repeats_its_command):
+    run, curve = shutil.copytree(RELEASE / "run", tmp_path / "run"), CURVES["adam_1"]
+    said = (
+        train_here(run, *curve["overrides"], resume=run)
+        if repeats_its_command
+        else train_here(run, config=None, resume=run)
+    )
+    assert "Resuming after step 6" in said
+    assert not [word for word in ("Changed", "no longer validates") if word in said]
+    assert_follows(run, curve, start=6)
+    assert (
+        json.loads((run / "best.json").read_text()).keys() >= json.loads((RELEASE / "run/best.json").read_text()).keys()
+    )
+
+
+def test_its_pack_opens_whole():
+    pack, source = Pack(RELEASE / "words.lmdb"), GeneratedText("train", 2)
+    assert (len(pack), pack.fingerprint()) == (2, source.fingerprint())
+    for packed, original in zip(pack, source, strict=True):
+        assert packed.image.shape == original.image.shape
+        np.testing.assert_allclose(
+            *([word.polygon for word in record.instances] for record in (packed, original)), atol=3
+        )
+
+
+def test_its_public_names_and_arguments_are_still_there():
+    released = {
+        "train": "config nprocs device checkpoint resume overwrite data val format images overrides stop_after "
+        "time_limit max_restarts stall_timeout",
+        "launch": "fn args nprocs device",
+        "load_config": "config overrides",
+        "make_loader": "factory batch_size shuffle drop_last seed batch_sampler collate_fn num_workers",
+        "Detector": "model short_size device config overrides",
+        "Detection": "polygon score",
+        "Config": "model data train_cfg test_cfg auto",
+    }
+    for name, arguments in released.items():
+        assert list(inspect.signature(getattr(psenet, name)).parameters)[: len(arguments.split())] == arguments.split()

@@ -1,0 +1,148 @@
+"""Tasks as users write them, and some with the mistakes that users make."""
+
+import json
+import os
+import random
+import struct
+import time
+from pathlib import Path
+
+import lmdb
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.nn import functional as F
+
+import psenet
+
+LENGTHS = {"train": 30, "val": 11}
+
+
+def point(index):
+    """Four features, and the number of the largest of the first three."""
+    features = np.random.default_rng(index).normal(size=4).astype(np.float32)
+    return features, int(features[:3].argmax())
+
+
+def write_points(path):
+    with lmdb.open(str(path), map_size=2**20) as environment, environment.begin(write=True) as transaction:
+        for index in range(sum(LENGTHS.values())):
+            transaction.put(b"%d" % index, struct.pack("4fi", *point(index)[0], point(index)[1]))
+    return str(path)
+
+
+class Stored:
+    def __init__(self, transaction, indices):
+        self.transaction, self.indices = transaction, indices
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __getitem__(self, index):
+        *features, label = struct.unpack("4fi", self.transaction.get(b"%d" % self.indices[index]))
+        return np.float32(features), label
+
+
+class Network(nn.Layer):
+    def __init__(self, width, dropout, batch_norm):
+        super().__init__()
+        self.idle = nn.Linear(2, 2)  # gets no gradient
+        norm = nn.BatchNorm1D(width) if batch_norm else nn.Identity()
+        self.layers = nn.Sequential(nn.Linear(4, width), norm, nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, 3))
+        self.bonus = self.create_parameter([3])  # gets one only from a batch with a large feature
+        self.register_buffer("calls", paddle.zeros([1], "int64"))
+
+    def classify(self, features):
+        self.calls = self.calls + int(self.training)
+        large = (features[:, :1] > 1.5).astype("float32")
+        return self.layers(features) + (large * self.bonus if large.sum() else 0)
+
+
+class Points(psenet.Task):
+    def __init__(self, width=8, dropout=0.3, batch_norm=True, path=None, fault=None, global_noise=False):
+        self.shape, self.fault, self.global_noise = (width, dropout, batch_norm), fault, global_noise
+        self.environment = path and lmdb.open(path, readonly=True, lock=False)
+
+    def build_model(self):
+        return Network(*self.shape)
+
+    def build_dataset(self, split):
+        indices = range(LENGTHS["train"]) if split == "train" else range(LENGTHS["train"], sum(LENGTHS.values()))
+        return Stored(self.environment.begin(), indices) if self.environment else [point(index) for index in indices]
+
+    def transform(self, item, rng):
+        noise = np.random.normal(size=4) * random.random() if self.global_noise else rng.normal(size=4)
+        features = item[0] + np.float32(0.1 * noise)
+        return features[: 3 if self.fault == "ragged" and item[1] else 4], item[1]
+
+    def loss(self, model, batch):
+        features, labels = batch
+        losses = F.cross_entropy(model.classify(features), labels, reduction="none")
+        if self.fault == "raise":
+            raise KeyError("the task's own mistake")
+        if self.fault in ("hang", "exit") and model.calls.item() == 8 and not os.path.exists("struck"):
+            Path("struck").touch()
+            time.sleep(1000) if self.fault == "hang" else os._exit(3)
+        wrong = {
+            "vector": losses,
+            "number": 1.0,
+            "no loss": {"error": losses.mean()},
+            "lr": {"loss": losses.mean(), "lr": 1},
+        }
+        return wrong.get(self.fault, {"loss": losses.mean(), "label": labels.astype("float32").mean()})
+
+    def evaluate(self, model, batch):
+        features, labels = batch
+        error = (model.classify(features).argmax(axis=1) != labels).astype("float32").mean()
+        return {"error": error, "feature": features[:, 0].mean().item(), "flat": 1}
+
+
+class OwnHooks(Points):
+    def collate(self, items):
+        features, labels = zip(*items, strict=True)
+        return np.stack(features), np.array(labels)
+
+    def build_optimizer(self, model, learning_rate):
+        return paddle.optimizer.RMSProp(learning_rate, parameters=model.parameters())
+
+
+class Bare(psenet.Task):
+    """No evaluate, and no arguments."""
+
+    def build_model(self):
+        return nn.Linear(4, 3)
+
+    def build_dataset(self, split):
+        return [point(index) for index in range(LENGTHS[split])]
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+
+class Unfinished(psenet.Task):
+    def build_model(self):
+        return nn.Linear(4, 3)
+
+
+def config(kind="Points", **arguments):
+    """Five steps an epoch."""
+    return {
+        "task": {"type": f"tests.user_tasks:{kind}", **arguments},
+        "data": {"batch_size": 6, "num_workers": 0},
+        "train_cfg": {"epoch": 3, "lr": 0.05, "eval_every": 1, "best": "-error", "dashboards": []},
+    }
+
+
+def write_config(folder, kind="Points", **arguments):
+    Path(folder, "task.json").write_text(json.dumps(config(kind, **arguments)))
+    return "task.json"
+
+
+def journal(row):
+    with open("journal", "a") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def failing(row):
+    row.clear()
+    raise ValueError("the callback's own mistake")
