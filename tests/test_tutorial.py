@@ -122,3 +122,14 @@ def test_tutorial_leads_from_labelme_files_to_an_onnx_model(tmp_path, monkeypatc
     assert all(shipped["postprocess"][key] == tuned[key] for key in ("min_score", "min_area"))
     run(predict_exported)
     assert results("results-onnx") == found
+
+
+def test_the_guide_to_a_model_of_ones_own_runs_as_written(tmp_path, python):
+    page = (ROOT / "docs" / "own-model.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```$", page, re.M | re.S))
+    (tmp_path / "digits.py").write_text(blocks["python"])
+    (tmp_path / "digits.yaml").write_text(blocks["yaml"])
+    for line in blocks["sh"].splitlines():
+        python("-m", *line.split()).finish()
+    assert json.loads((tmp_path / "checkpoints/digits/best.json").read_text())["accuracy"] > 0.85
+    assert "accuracy" in (tmp_path / "checkpoints/digits/report.html").read_text(encoding="utf-8")
