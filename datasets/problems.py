@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from psenet.errors import DataError
+from psenet.system.logs import one_line
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ class Problem:
         if self.line is None and self.message.startswith(f"{self.file}."):  # it names a key within the section
             return self.message
         place = self.file if self.line is None else f"{self.file}:{self.line}"
-        return f"{place}: {self.message}"
+        return f"{one_line(place)}: {self.message}"
 
     def record(self, per_image: bool) -> object:
         """What the problems of one record have in common, where each image has a label file or all share one."""

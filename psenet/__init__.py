@@ -4,9 +4,11 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from psenet.system import logs  # noqa: F401 (it keeps the logger silent until a program asks for its messages)
+from psenet.system import logs
 
 __version__ = "0.1.0"
+
+logs.fill_closed_streams()  # before psenet, or the program that imports it, opens a file
 
 # A checkout links its four source folders into this one. Where git could not make links (Windows),
 # they are small text files, and the folders are found beside this one instead.

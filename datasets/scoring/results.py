@@ -1,5 +1,7 @@
 """Result files, `res_<image>.txt` or `<image>.txt` with a polygon a line: names and writes ours, and scores any."""
 
+import hashlib
+import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -23,6 +25,8 @@ from psenet.datasets.sources.pack import Pack, is_pack
 from psenet.errors import DataError
 
 _NAMES_TO_SHOW = 3
+#: In bytes, on the common file systems.
+_LONGEST_NAME = 255
 #: Each image's words, under the name that its result file has.
 Truth = dict[str, tuple[Instance, ...]]
 
@@ -73,11 +77,12 @@ def format_result(polygons: Sequence[NDArray]) -> str:
 
 def _assign_to_images(files: Sequence[File], names: Collection[str], ground_truth: Path) -> dict[str, File]:
     by_image: dict[str, File] = {}
+    ours = {spell(name): name for spell in (result_entry_name, result_file_name) for name in names}
     for file in files:
         if not file.name.lower().endswith(".txt"):
             continue
         stem = file.name[: -len(".txt")]
-        name = stem.removeprefix("res_")
+        name = ours.get(file.name, stem.removeprefix("res_"))
         if name not in names and stem in names:  # the image's own name starts with res_
             name = stem
         if name not in names:
@@ -132,6 +137,31 @@ def read_ground_truth(path: Path, format_name: str | None) -> tuple[Truth, list[
     names = list(images) if format.per_image else distinct_names(list(images))
     truth = {name: entry.instances for name, entry in zip(names, images.values(), strict=True)}
     return truth, [str(problem) for problem in entries if isinstance(problem, Problem)]
+
+
+def result_file_name(name: str) -> str:
+    return fitted_name(f"res_{name}", ".txt")
+
+
+def result_entry_name(name: str) -> str:
+    """A zip's names are UTF-8, whatever the locale. A name that is not loses bytes, so a digest keeps it apart."""
+    try:
+        return result_file_name(os.fsencode(name).decode())
+    except UnicodeError:
+        return result_file_name(name.encode(errors="replace").decode().replace("?", "_") + _digest(name))
+
+
+def fitted_name(stem: str, suffix: str) -> str:
+    """The two joined. If that is too long for a file's name, a digest takes the place of the stem's end."""
+    if len((stem + suffix).encode(errors="replace")) <= _LONGEST_NAME:
+        return stem + suffix
+    end = _digest(stem) + suffix
+    room = max(0, _LONGEST_NAME - len(end.encode(errors="replace")))
+    return stem[: len(stem.encode(errors="replace")[:room].decode(errors="ignore"))] + end
+
+
+def _digest(name: str) -> str:
+    return "~" + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def distinct_names(paths: Sequence[str], stem_of: Callable[[str], str] = image_stem) -> list[str]:

@@ -4,13 +4,13 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import psenet
 from psenet.errors import PSENetError
 from psenet.launcher.commands import check, doctor, evaluate, export, pack, predict, report, score, train
 from psenet.launcher.commands.output import notify
-from psenet.system.logs import messages_to
+from psenet.system.logs import messages_to, one_line
 
 COMMANDS = {
     "train": train,
@@ -25,7 +25,12 @@ COMMANDS = {
 }
 
 
-class _CommandParser(argparse.ArgumentParser):
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(one_line(message))  # it quotes arguments, which a shell's * takes from file names
+
+
+class _CommandParser(_Parser):
     """Refuses unknown arguments itself. Left to the top parser, they come with its usage and not the command's."""
 
     def parse_known_args(self, *args: Any, **options: Any) -> Any:
@@ -36,7 +41,7 @@ class _CommandParser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="psenet", description="Train PSENet text detectors with PaddlePaddle.")
+    parser = _Parser(prog="psenet", description="Train PSENet text detectors with PaddlePaddle.")
     parser.add_argument("--version", action="version", version=psenet.__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=_CommandParser)
     for name, module in COMMANDS.items():
@@ -63,9 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again on its way out
         return 141
     except PSENetError as error:
-        print(error, file=sys.stderr)
+        notify(error)
         return error.exit_code
     except KeyboardInterrupt:
         kept = " Any earlier checkpoint is kept." if arguments.run is train.run else ""
-        print(f"Quit at once.{kept}", file=sys.stderr)
+        notify(f"Quit at once.{kept}")
         return 130

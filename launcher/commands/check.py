@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from psenet.errors import ConfigError, InputError
 from psenet.launcher.commands import options
-from psenet.launcher.commands.output import notify, with_progress
+from psenet.launcher.commands.output import notify, show, with_progress
+from psenet.system.logs import one_line
 
 if TYPE_CHECKING:
     from psenet.configs.schema import Config
@@ -71,27 +72,27 @@ def _print_json(reports: "list[SplitReport]") -> None:
         for item in report.problems
     ]
     splits = {report.key.removeprefix("data."): report.summary() for report in reports}
-    print(json.dumps({**splits["train"], "problems": problems, "splits": splits}))
+    show(json.dumps({**splits["train"], "problems": problems, "splits": splits}))
 
 
 def _print_text(reports: "list[SplitReport]") -> None:
     """Errors come after the warnings, and the counts last, so that what matters most stays on the screen."""
     problems = sorted((problem for report in reports for problem in report.problems), key=lambda item: item.fatal)
     for problem in problems:
-        print(f"{_severity(problem.fatal)}: {problem}")
+        show(f"{_severity(problem.fatal)}: {one_line(problem)}")
     for report in reports:
         if report.records is None:
             continue
         summary = report.summary()
-        print(f"{report.key}: {report.records.describe()}")
+        show(f"{report.key}: {report.records.describe()}")
         counts = "  {instances:,} words, {ignored:,} of them ignored; images with none usable: {images_without_text:,}"
-        print(counts.format(**summary))
+        show(counts.format(**summary))
         if summary["text_height"]:
             own, scaled = (" / ".join(map(str, summary[key])) for key in ("text_height", "scaled_text_height"))
-            print(f"  text height (5% / median / 95%): {own} pixels, or {scaled} at short_size={report.short_size}")
+            show(f"  text height (5% / median / 95%): {own} pixels, or {scaled} at short_size={report.short_size}")
     errors = sum(problem.fatal for problem in problems)
     verdict = "Mend the errors before training." if errors else "Nothing here stops training."
-    print(f"Errors: {errors:,}. Warnings: {len(problems) - errors:,}. {verdict}")
+    show(f"Errors: {errors:,}. Warnings: {len(problems) - errors:,}. {verdict}")
 
 
 def _severity(fatal: bool) -> str:

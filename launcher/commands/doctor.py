@@ -2,6 +2,8 @@
 
 import argparse
 
+from psenet.launcher.commands.output import show
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     pass
@@ -12,8 +14,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     failed = False
     for finding in examine():
-        print(f"{finding.level:<8}{finding.subject:<15}{finding.text}", flush=True)
+        show(f"{finding.level:<8}{finding.subject:<15}{finding.text}")
         if finding.remedy:
-            print(f"{'':<23}{finding.remedy}", flush=True)
+            show(f"{'':<23}{finding.remedy}")
         failed |= finding.level == "FAILED"
     return int(failed)

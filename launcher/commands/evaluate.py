@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from psenet.errors import ConfigError, InputError
 from psenet.launcher.commands import options
-from psenet.launcher.commands.output import describe_scores, notify, with_progress
+from psenet.launcher.commands.output import describe_scores, notify, show, with_progress
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
         rows = {setting: setting._asdict() | counts.summary() for setting, counts in tally.swept.items()}
         report |= {"sweep": list(rows.values()), "best": rows[best]}
         lines += ["", format_table(tally.swept, best), "", f"Best: {best}, on {describe_scores(rows[best])}"]
-    print(json.dumps(report) if arguments.json else "\n".join(lines), flush=True)
+    show(json.dumps(report) if arguments.json else "\n".join(lines))
     if sweep and (notice := edge_notice(tally.swept, best)):
         notify(notice)
     if store_in:

@@ -4,11 +4,17 @@ import sys
 from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
+from psenet.system.logs import printable
+
 T = TypeVar("T")
 
 
-def notify(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def show(result: object) -> None:
+    print(printable(result), flush=True)
+
+
+def notify(text: object) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def with_progress(items: Sequence[T], description: str) -> Generator[T, None, None]:

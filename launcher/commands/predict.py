@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.commands import options
-from psenet.launcher.commands.output import notify, with_progress
+from psenet.launcher.commands.output import notify, show, with_progress
+from psenet.system.logs import one_line
 
 if TYPE_CHECKING:
     from psenet.launcher.inference.inputs import Prediction
@@ -64,13 +65,13 @@ def run(arguments: argparse.Namespace) -> None:
     words = unread = shrunk = turned = 0
     for _, result in zip(with_progress(paths, "Predicting"), results, strict=True):
         if isinstance(result, str):
-            notify(result)
+            notify(one_line(result))
             unread += 1
             continue
         for output in outputs:
             output.add(result)
         if arguments.json or not out:
-            print(json.dumps(result.to_json()) if arguments.json else _as_text(result), flush=True)
+            show(json.dumps(result.to_json()) if arguments.json else _as_text(result))
         words += len(result.detections)
         turned += result.turned
         shrunk += min(result.image.shape[:2]) > _GREAT_SHRINKING * model.short_size
@@ -103,14 +104,14 @@ def _open_outputs(arguments: argparse.Namespace, out: Path, paths: Sequence[Path
     if renamed := [path for path in paths if names[path] != path.stem]:
         notify(
             f"{len(renamed):,} images share their names, so their outputs are named by their paths: "
-            f"{renamed[0]} becomes {names[renamed[0]]}."
+            f"{one_line(renamed[0])} becomes {one_line(names[renamed[0]])}."
         )
     polygons = LabelFile if arguments.format == "ppocrlabel" else ResultFiles
     return [polygons(out, names), *([Overlays(out, names)] if arguments.draw else [])]
 
 
 def _as_text(prediction: "Prediction") -> str:
-    lines = [f"{prediction.path}: {_some(len(prediction.detections), 'word')}"]
+    lines = [f"{one_line(prediction.path)}: {_some(len(prediction.detections), 'word')}"]
     for found in prediction.detections:
         lines.append(f"  {found.score:.3f}  " + " ".join(f"{x:.0f},{y:.0f}" for x, y in found.polygon))
     return "\n".join(lines)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from psenet.errors import ConfigError
 from psenet.launcher.commands import options
-from psenet.launcher.commands.output import notify
+from psenet.launcher.commands.output import notify, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,4 +38,4 @@ def run(arguments: argparse.Namespace) -> None:
             file.write(page)
     except OSError as error:
         raise ConfigError(f"{out}: cannot write there ({error.strerror}). Choose another place with --out.") from error
-    print(out)
+    show(out)

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from psenet.launcher.commands import options
-from psenet.launcher.commands.output import describe_scores, notify
+from psenet.launcher.commands.output import describe_scores, notify, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,4 +26,4 @@ def run(arguments: argparse.Namespace) -> None:
     for notice in scores.notices:
         notify(notice)
     summary = scores.total.summary()
-    print(json.dumps(summary) if arguments.json else describe_scores(summary))
+    show(json.dumps(summary) if arguments.json else describe_scores(summary))

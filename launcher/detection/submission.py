@@ -1,6 +1,5 @@
 """Writes `test_cfg.result_path`: a result file for every image, in a zip for the ICDAR server or in a folder."""
 
-import os
 import re
 import sys
 import zipfile
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from psenet.datasets.records import Records
 from psenet.datasets.scoring import format_result
-from psenet.datasets.scoring.results import distinct_names
+from psenet.datasets.scoring.results import distinct_names, result_entry_name, result_file_name
 from psenet.errors import ConfigError
 from psenet.system import files
 
@@ -26,7 +25,7 @@ _RESERVED = re.compile(r'[\x00-\x1f\\:*?"<>|]' if sys.platform == "win32" else r
 def writing_results(path: Path, records: Records) -> Iterator[WriteResult]:
     """Each result is written as it comes. A zip takes the place of an earlier one only once it is whole."""
     images = [_RESERVED.sub("_", records.name(index)) for index in range(len(records))]
-    names = [f"res_{name}.txt" for name in distinct_names(images)]
+    names = distinct_names(images)
     try:
         if path.suffix.lower() == ".zip":
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,17 +33,14 @@ def writing_results(path: Path, records: Records) -> Iterator[WriteResult]:
                 files.replacing(path, contested=True) as file,
                 zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
             ):
-                yield lambda index, polygons: archive.writestr(_entry_name(names[index]), format_result(polygons))
+                yield lambda index, polygons: archive.writestr(result_entry_name(names[index]), format_result(polygons))
         else:
             path.mkdir(parents=True, exist_ok=True)
-            yield lambda index, polygons: files.save_text(path / names[index], format_result(polygons), contested=True)
+            yield lambda index, polygons: files.save_text(
+                path / result_file_name(names[index]), format_result(polygons), contested=True
+            )
     except OSError as error:
         raise ConfigError(
             f"test_cfg.result_path is {str(path)!r}, which cannot be written: {error.strerror or error}. "
             "Choose another with -o test_cfg.result_path=PATH, or None."
         ) from error
-
-
-def _entry_name(name: str) -> str:
-    """A zip's names are UTF-8, whatever the locale."""
-    return os.fsencode(name).decode(errors="replace")

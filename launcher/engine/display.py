@@ -17,6 +17,7 @@ from psenet.launcher.engine.evaluation import Evaluating
 from psenet.launcher.engine.job import Job, RowWritten
 from psenet.launcher.runs.metrics import Row, task_values
 from psenet.launcher.runtime.supervisor import StopRequested
+from psenet.system.logs import printable
 
 
 class Display:
@@ -39,17 +40,17 @@ class Display:
     def begin(self, job: Job, describe: Callable[[Row], str]) -> None:
         """`describe` is the task's. From here on, every message also goes to the run's log."""
         self._log, self._describe = job.folder.logs.absolute() / "supervisor.log", describe
-        self._steps = _Bar(job) if sys.stdout and sys.stdout.isatty() else _LogLines(job, describe)
+        self._steps = _Bar(job) if _on_terminal() else _LogLines(job, describe)
 
     def say(self, text: str) -> None:
         with _ignoring_lost_output():
-            self._steps.print(text) if self._steps else print(text, flush=True)
+            self._steps.print(text) if self._steps else _print(text)
         self.record(text)
 
     def record(self, text: str) -> None:
         if self._log:
             with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as file:
-                file.write(f"{time.strftime('%F %T')} {text}\n")
+                file.write(f"{time.strftime('%F %T')} {printable(text)}\n")
 
     def show(self, event: Any) -> None:
         match event:
@@ -69,6 +70,16 @@ class Display:
                 self.say(f"Got {signal}: saving after this step.{again}")
 
 
+def _print(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def _on_terminal() -> bool:
+    with _ignoring_lost_output():
+        return bool(sys.stdout) and sys.stdout.isatty()
+    return False
+
+
 def _ignoring_lost_output() -> contextlib.suppress:
     """A closed terminal or pipe, or a full disk, is no reason to lose the run."""
     return contextlib.suppress(OSError, ValueError)
@@ -83,7 +94,7 @@ class _LogLines:
         self._sums: collections.Counter[str] = collections.Counter()
 
     def print(self, text: str) -> None:
-        print(text, flush=True)
+        _print(text)
 
     def step(self, event: RowWritten) -> None:
         row, length = event.row, event.position.steps_per_epoch
@@ -134,7 +145,7 @@ class _Bar:
         self._detail = self._progress.add_task("", status="", visible=False)
 
     def print(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def step(self, event: RowWritten) -> None:
         self._recent.append(event.row)

@@ -13,6 +13,7 @@ import numpy as np
 
 from psenet.datasets.images import IMAGE_SUFFIXES
 from psenet.datasets.scoring import format_result
+from psenet.datasets.scoring.results import fitted_name, result_file_name
 from psenet.errors import ConfigError, StorageError
 from psenet.launcher.inference.inputs import OVERLAY_SUFFIX, Prediction
 from psenet.models.postprocess import Detection
@@ -42,7 +43,7 @@ class ResultFiles(Output):
 
     def add(self, prediction: Prediction) -> None:
         text = format_result([found.polygon for found in prediction.detections])
-        _write(self._folder / f"res_{self._names[prediction.path]}.txt", text.encode())
+        _write(self._folder / result_file_name(self._names[prediction.path]), text.encode())
 
 
 class Overlays(Output):
@@ -57,7 +58,7 @@ class Overlays(Output):
         _write(self._target(prediction.path), encode_overlay(prediction.image, prediction.detections))
 
     def _target(self, image: Path) -> Path:
-        return self._folder / (self._names[image] + OVERLAY_SUFFIX)
+        return self._folder / fitted_name(self._names[image], OVERLAY_SUFFIX)
 
 
 class LabelFile(Output):
@@ -93,7 +94,8 @@ class LabelFile(Output):
         if image.parent.resolve() == self._folder.resolve():
             name = image.name
         name = re.sub(r"^\.|[\x00-\x1f\\]", lambda match: f"%{ord(match[0]):02X}", name)
-        return self._folder / (name if image.suffix.lower() in IMAGE_SUFFIXES else f"{name}.jpg")
+        stem, suffix = os.path.splitext(name) if image.suffix.lower() in IMAGE_SUFFIXES else (name, ".jpg")
+        return self._folder / fitted_name(stem, suffix)
 
 
 def _write(path: Path, content: bytes) -> None:

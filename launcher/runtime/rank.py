@@ -106,6 +106,8 @@ def _write_output_to(path: Path) -> None:
     """Send all that this process and its children print, from C++ too, to the end of a file."""
     with contextlib.suppress(OSError), path.open("ab") as file:  # a full disk is reported by whoever saves
         for descriptor, name in enumerate(("stdout", "stderr"), 1):
+            if getattr(sys, f"__{name}__") is None and not os.get_inheritable(descriptor):
+                continue  # the process began without that stream, and the descriptor has found another use
             _flush()
             os.dup2(file.fileno(), descriptor)
             # A new object, since that of a Windows console cannot write to a file.

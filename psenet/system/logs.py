@@ -1,11 +1,41 @@
-"""Modules speak through `logging`. A command decides here where their messages go."""
+"""Modules speak through `logging`. A command decides here where their messages go, and what may be shown."""
 
 import contextlib
 import logging
+import os
+import re
+import sys
 from collections.abc import Callable, Iterator
 
 _LOGGER = logging.getLogger("psenet")
 _LOGGER.addHandler(logging.NullHandler())  # a program that uses psenet as a library sees only what it asks for
+
+#: What a terminal would obey, but for newlines and tabs, and what would turn the rest of a line around.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Control characters are spelt out, as in `\\x1b`. All text for a terminal or a log passes through here."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def one_line(text: object) -> str:
+    """The same for newlines too, so that a file's name cannot pass for a line of ours."""
+    return printable(str(text).replace("\n", r"\n"))
+
+
+def fill_closed_streams() -> None:
+    """Put the null device in the place of each standard stream that the process was started without.
+
+    The next file to be opened would else get its descriptor, and with it whatever Paddle prints.
+    """
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # it gets the lowest free descriptor
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+", encoding="utf-8", errors="replace"))  # noqa: SIM115
 
 
 class _Forwarder(logging.Handler):

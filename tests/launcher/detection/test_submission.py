@@ -3,9 +3,11 @@ import zipfile
 import numpy as np
 import pytest
 
+from psenet.datasets.scoring.results import score_results
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.detection.submission import writing_results
 from tests.blots import Pages, box
+from tests.runs import linux_only
 
 
 def test_a_zip_has_a_file_for_each_image_with_clockwise_integers(tmp_path):
@@ -44,3 +46,19 @@ def test_namesakes_each_get_a_file(tmp_path, names, expected):
         write(1, [box(0, 0, 2, 2)])
         write(0, [])
     assert [bool((tmp_path / f"res_{name}.txt").read_text()) for name in expected] == [False, True]
+
+
+@linux_only
+@pytest.mark.parametrize("target", ["submit.zip", "submit"])
+def test_names_that_are_too_long_or_not_utf8_stay_apart_and_are_scored(tmp_path, target):
+    stems = ["caf\udce8", "caf\udce9", "caf_", "caf\ufffd", "图" * 82 + "_a", "图" * 82 + "_b"]
+    pages = Pages(len(stems))
+    pages.name = lambda index: f"{stems[index]}.jpg"
+    (tmp_path / "truth").mkdir()
+    with writing_results(tmp_path / target, pages) as write:
+        for index, stem in enumerate(stems):
+            word = box(20 * index, 0, 10, 10)
+            write(index, [word])
+            (tmp_path / "truth" / f"gt_{stem}.txt").write_text(",".join(f"{x:.0f}" for x in word.flat) + ",word")
+    scores = score_results(tmp_path / target, tmp_path / "truth")
+    assert (scores.total.summary()["hmean"], len(scores.per_image), scores.notices) == (1, len(stems), [])

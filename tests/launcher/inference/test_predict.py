@@ -167,3 +167,14 @@ def test_a_mistyped_folder_is_not_called_an_image(command, model):
     error = command("predict", model, "phtoos", code=2).err
     assert error.startswith("phtoos: no such file or folder.")
     assert "cannot read the image" not in error
+
+
+@linux_only
+@pytest.mark.parametrize("format", ["icdar", "ppocrlabel"])
+def test_the_longest_names_each_get_their_outputs(command, model, photos, format):
+    os.mkdir("long")
+    for name in ("图" * 82 + "\tzzza.png", "图" * 82 + "\tzzzb.png"):  # 255 bytes, and a label file spells tabs out
+        shutil.copy(photos / "图0.png", Path("long", name))
+    command("predict", model, "long", "--draw", "--format", format, "--out", "out")
+    assert len(list(Path("out").glob("overlays/*.overlay.jpg"))) == 2
+    assert len(list(Path("out").glob("res_*.txt" if format == "icdar" else "*.png"))) == 2
