@@ -1,16 +1,22 @@
+import contextlib
 import re
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import paddle
 import pytest
 
 import psenet
 from psenet.configs.loader.files import RECIPES, recipe_names
 from psenet.errors import InputError
+from psenet.launcher.detection.task import TextDetection
 from psenet.launcher.engine import start
+from psenet.models import ops
 from psenet.models.weights.files import read_weights
+from psenet.system.files import checksum
 from tests.label_files import WORDS, as_mat, cells, corners, label_file, write_image, write_set
 from tests.runs import ROOT, rows, train_here
 
@@ -143,6 +149,69 @@ def test_a_recipe_takes_a_step_on_its_data_at_the_default_place(name, workplace,
         for part in ("backbone.", "fpn.", "det_head."):
             key = max((key for key in ours if key.startswith(part)), key=lambda key: ours[key].size)
             assert np.corrcoef(ours[key].ravel(), theirs[key].ravel())[0, 1] > 0.5, key
+
+
+def by_network_and_loss():
+    """One recipe for each of them. A recipe with a new one gets a case of its own."""
+    cases = {}
+    for name in recipe_names():
+        config = psenet.load_config(name)
+        cases.setdefault(repr((config.model, config.train_cfg.freeze_stages, config.train_cfg.freeze_bn)), name)
+    return list(cases.values())
+
+
+@contextlib.contextmanager
+def noting_calls(called):
+    """Adds to a set the functions of `models.ops` that are handed a tensor, which tells which forms the layers took."""
+    folder = str(Path(ops.__file__).parent)
+
+    def note(frame, event, _):
+        if event != "call":
+            return
+        code = frame.f_code
+        if code.co_filename.startswith(folder) and any(map(paddle.is_tensor, frame.f_locals.values())):
+            called.add((code.co_filename, code.co_firstlineno))
+
+    before = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield called
+    finally:
+        sys.setprofile(before)
+
+
+@pytest.mark.parametrize("name", by_network_and_loss())
+def test_a_recipes_network_gives_the_same_bits_again_and_across_a_resume(name, workplace, tmp_path, monkeypatch):
+    monkeypatch.chdir(workplace)
+    recipe, in_training, models = psenet.load_config(name), set(), []
+    side = 128 if recipe.model.backbone.type == "tiny" else 64
+    overrides = [*SMALL, f"data.train.img_size={side}", f"data.train.short_size={side}", "train_cfg.pretrain=None"]
+    if recipe.model.backbone.type == "tiny":  # only its coarse levels are wide enough for the fast forms
+        overrides.append(f"data.batch_size={recipe.data.batch_size}")
+    if recipe.data.train.type == "TextDataset":
+        overrides.append("data.train.path=data/own")
+
+    def watched_loss(task, model, batch, loss=TextDetection.loss):
+        models[:] = [model]
+        with noting_calls(in_training):
+            return loss(task, model, batch)
+
+    monkeypatch.setattr(TextDetection, "loss", watched_loss)
+    train_here(tmp_path / "whole", *overrides, config=name, stop_after=2)
+    for step in (1, 2):
+        train_here(tmp_path / "broken", *overrides, config=name, stop_after=step, resume=True)
+    for file in ("checkpoint.pdparams", "checkpoint.pdopt"):
+        assert checksum(tmp_path / "whole" / file) == checksum(tmp_path / "broken" / file)
+    shutil.rmtree(tmp_path)
+
+    # Small crops prove nothing unless they take the forms that the recipe's own take, and those are not the plain ones.
+    # A ResNet-50's whole crop would take as long again as the rest of this test.
+    crop = min(384, recipe.data.train.final_img_size or recipe.data.train.img_size)
+    batch = min(recipe.data.batch_size, 384**2 // crop**2)
+    with paddle.no_grad(), noting_calls(set()) as at_full_size:
+        models[0](paddle.zeros([batch, 3, crop, crop]))
+    assert {file for file, _ in at_full_size} - {ops.layers.__file__}
+    assert not at_full_size - in_training
 
 
 def test_a_twin_names_the_run_that_it_lacks(workplace, tmp_path, monkeypatch):
