@@ -1,152 +1,278 @@
-"""Sends seeded faults into a two-rank run, and checks that it ends as if it had met none. Linux only.
+"""Sends seeded faults into two-rank runs, and checks that each ends as if it had met none. Linux only.
 
-    python -m benchmarks.faults [--faults 100] [--seed 0] [--only "SIGKILL rank" ...]
+    python -m benchmarks.faults [--faults 1000] [--seed 0] [--only "SIGKILL rank" ...]
 
-Each fault comes at a random moment after the run has taken a step, so some land in saves and evaluations.
-Where the parent exits or is killed, this script does what a scheduler would, and gives the command again.
+One run trains a detector from label files, and the other a user's task. Each fault comes at a random moment after
+the run has taken a step, so some land in saves and evaluations. Where the parent exits or is killed, this script
+does what a scheduler would: it gives `--resume DIR`, with no config, data or overrides, and from any folder.
 """
 
 import argparse
 import collections
+import json
 import os
 import random
+import shutil
 import signal
 import statistics
 import sys
 import tempfile
 import time
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from benchmarks.processes import wait_for
+import cv2
+import numpy as np
+import psutil
+
+from benchmarks.processes import ROOT, wait_for
 from benchmarks.run import Run
+from psenet.launcher.runs.checkpoint import FILES
+from psenet.launcher.runs.metrics import TIMING, Row, read_rows
 
-FAULTS = (
-    *(f"{name} {role}" for name in ("SIGKILL", "SIGSTOP") for role in ("rank", "worker", "parent")),
-    "SIGTERM group",
-    "damage checkpoint",
-)
-STALL_TIMEOUT = 4
+#: Each kind's share of 1,000 faults. The slow kinds are the rare ones.
+MIX = {
+    "SIGKILL rank": 210,
+    "SIGKILL worker": 60,
+    "SIGKILL parent": 30,
+    "SIGTERM group": 6,
+    "SIGSTOP rank": 4,
+    "SIGSTOP worker": 4,
+    "SIGSTOP parent": 2,
+    "damage checkpoint": 6,
+    "EIO disk": 110,
+    "ENOSPC disk": 110,
+    "slow disk": 78,
+    "edit labels": 380,
+}
+#: Of the faults other than edits, the share that the user's task gets.
+TASK_SHARE = 0.25
+#: Where the disk fails: a system call, and a part of the path that it is given.
+CALLS = [
+    *((call, "generations") for call in ("mkdir", "open", "write", "fsync", "rename")),
+    *((call, "metrics.jsonl") for call in ("write", "fsync")),
+    ("rename", "checkpoint.json"),
+]
+FAULTY = ROOT / "benchmarks" / "faulty"
+STALL_TIMEOUT = 3
+#: A run stores none of these. Faults may come faster than saves, and must not use up the restarts.
+MACHINE = f"--nprocs 2 --device cpu --stall-timeout {STALL_TIMEOUT} --max-restarts 1000".split()
 STEPS_PER_EPOCH = 8
-#: Each look reads all of metrics.jsonl, on the cores that the run needs.
-wait_until = partial(wait_for, pause=0.05)
+#: A run has no end of its own. It is stopped when the faults are over.
+SCHEDULE = {"epoch": 100_000, "lr": 2e-3, "save_every": 3, "eval_every": 2, "ema": 0.9, "dashboards": []}
+CONFIGS = {
+    "detector": {
+        # The smallest widths and crops at which the neck and the head take the fast forms of `models.ops`.
+        "model": {
+            "backbone": {"type": "tiny"},
+            "detection_head": {
+                "in_channels": 128,
+                "hidden_dim": 32,
+                "num_classes": 3,
+                "loss_kernel": {"gap_weight": 0.2},
+            },
+        },
+        "data": {
+            "batch_size": 4,
+            "num_workers": 1,
+            "train": {"type": "TextDataset", "path": "labels/train", "short_size": 96, "img_size": 64},
+            "val": {"type": "TextDataset", "path": "labels/val", "short_size": 96},
+        },
+        "train_cfg": SCHEDULE,
+    },
+    "task": {
+        "task": {"type": "spirals:Spirals"},
+        "data": {"batch_size": 16, "num_workers": 1},
+        "train_cfg": SCHEDULE | {"best": "-error"},
+    },
+}
 
 
-def arguments(epochs: int) -> list[str]:
-    keys = (
-        f"train_cfg.epoch={epochs} train_cfg.save_every=3 train_cfg.eval_every=2 data.num_workers=1 data.batch_size=4 "
-        f"data.train.length={4 * STEPS_PER_EPOCH} data.train.img_size=96 data.val.length=4 data.test.length=4"
-    )
-    # Faults may come faster than saves, and must not use up the restarts.
-    limits = f"--stall-timeout {STALL_TIMEOUT} --max-restarts 100"
-    return ["quickstart", "--nprocs", "2", "--device", "cpu", *limits.split(), "-o", *keys.split()]
+def write_labels(folder: Path) -> None:
+    """Pictures of two words each, with ICDAR 2015 labels. They are the same every time."""
+    rng = np.random.default_rng(0)
+    for split, count in (("train", 4 * STEPS_PER_EPOCH), ("val", 4)):
+        (folder / split).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            image, lines = rng.integers(160, 256, (96, 128, 3), np.uint8), []
+            for row in (30, 70):
+                word, x, y = str(rng.integers(100, 9999)), int(rng.integers(4, 50)), row + int(rng.integers(16))
+                cv2.putText(image, word, (x, y), cv2.FONT_HERSHEY_SIMPLEX, 0.8, (0, 0, 0), 2)
+                width, height = cv2.getTextSize(word, cv2.FONT_HERSHEY_SIMPLEX, 0.8, 2)[0]
+                lines.append(f"{x},{y - height},{x + width},{y - height},{x + width},{y},{x},{y},{word}\n")
+            cv2.imwrite(str(folder / split / f"{number}.png"), image)
+            (folder / split / f"gt_{number}.txt").write_text("".join(lines))
 
 
-def send(fault: str, run: Run, rng: random.Random) -> None:
-    name, role = fault.split()
-    if role == "group":
-        os.killpg(run.parent.pid, signal.SIGTERM)
-        assert run.parent.wait(60) == 75
-        return
-    victim = rng.choice(run.roles()["parent" if role == "checkpoint" else role])
-    victim.send_signal(signal.SIGKILL if role == "checkpoint" else signal.Signals[name])
-    if fault == "SIGSTOP parent":  # nobody watches the watcher, so it goes on as after Ctrl-Z and fg
-        time.sleep(STALL_TIMEOUT + 1)
-        victim.resume()
-    elif role in ("parent", "checkpoint"):
-        run.parent.wait()
-        wait_until(lambda: not run.alive(), 10, "processes outlived their parent")
-    if role == "checkpoint":
-        damage(run.folder, rng)
+class Tormentor:
+    """Sends faults into a run, one at a time, and starts it again whenever it has ended."""
+
+    def __init__(self, run: Run, rng: random.Random) -> None:
+        self._run, self._rng = run, rng
+
+    def strike(self, fault: str) -> float:
+        """Returns the seconds from the fault to the next step."""
+        run, (name, target) = self._run, fault.split()
+        time.sleep(self._rng.uniform(0, 0.02 if target in ("labels", "disk") else 0.15))
+        if target == "labels":
+            sent = self._edit_labels()
+        elif target == "disk":
+            sent = self._fail_disk(name)
+        elif target == "checkpoint":
+            sent = self._damage_checkpoint()
+        else:
+            sent = self._signal(signal.Signals[name], target)
+        restarted = target not in ("labels", "disk") and fault != "SIGSTOP parent"
+        stepped = self.until(lambda: run.first_step_after(sent, restarted=restarted), f"no step followed {fault}")
+        # Faults that leave no time for a save would add up to a disk that has failed for good.
+        if target in ("disk", "checkpoint") and name != "slow":
+            self.await_save()
+        return stepped - sent
+
+    def until(self, condition: Callable[[], Any], complaint: str) -> Any:
+        def look() -> Any:
+            if (code := self._run.parent.poll()) is not None:
+                assert code in (75, -signal.SIGKILL), f"the run exited with {code}"
+                self.resume()
+            return condition()
+
+        return wait_for(look, 180, complaint)
+
+    def await_save(self) -> None:
+        step = self._run.step()
+        self.until(lambda: self._run.saved_step() >= max(step, 1), "no save followed")
+
+    def resume(self, *options: object) -> None:
+        folder = self._run.folder
+        cwd = self._rng.choice([folder.parent, folder.parent.parent])
+        self._run.start("--resume", folder.relative_to(cwd), *MACHINE, *options, cwd=cwd)
+
+    def _signal(self, number: signal.Signals, target: str) -> float:
+        run = self._run
+        while True:  # on a busy machine, the watchdog may be restarting the ranks just now
+            victims = self.until(lambda: run.roles()["parent" if target == "group" else target], f"no {target}")
+            victim, sent = self._rng.choice(victims), time.time()
+            try:
+                os.killpg(victim.pid, number) if target == "group" else victim.send_signal(number)
+                break
+            except psutil.NoSuchProcess:
+                continue
+        if target == "parent" and number == signal.SIGSTOP:  # nobody watches the watcher: as after Ctrl-Z and fg
+            time.sleep(STALL_TIMEOUT + 1)
+            victim.resume()
+        elif target in ("parent", "group"):
+            run.parent.wait(120)
+            wait_for(lambda: not run.alive(), 30, "processes outlived their parent")
+        return sent
+
+    def _damage_checkpoint(self) -> float:
+        sent = self._signal(signal.SIGKILL, "parent")
+        path = max(self._run.folder.glob("generations/step-*")) / self._rng.choice(FILES)
+        data = bytearray(path.read_bytes())
+        index = self._rng.randrange(len(data) // 2, len(data) - 2)
+        data[index] ^= 0x40
+        path.write_bytes(data[:index] if self._rng.random() < 0.5 else data)
+        return sent
+
+    def _fail_disk(self, fault: str) -> float:
+        """Returns only once a call has met the fault."""
+        draft, armed, met = (self._run.folder.with_suffix(suffix) for suffix in (".draft", ".armed", ".met"))
+        draft.write_text(json.dumps([fault, *self._rng.choice(CALLS)]))
+        draft.rename(armed)
+        self.until(met.exists, f"no call met {fault}")
+        met.unlink()
+        return time.time()
+
+    def _edit_labels(self) -> float:
+        image = self._rng.choice(sorted(self._run.folder.parent.glob("labels/*/*.png")))
+        path, x = image.with_name(f"gt_{image.stem}.txt"), self._rng.randrange(60)
+        before, word = path.read_text() if path.exists() else None, f"{x},9,{x + 50},9,{x + 50},30,{x},30,new\n"
+        choices = [None, "", word, f"{before or ''}{word}", "not a label\n"]
+        text = self._rng.choice([choice for choice in choices if choice != before])
+        path.unlink() if text is None else path.write_text(text)
+        return time.time()
 
 
-def damage(folder: Path, rng: random.Random) -> None:
-    path = rng.choice(sorted(max(folder.glob("generations/step-*")).iterdir()))
-    data = bytearray(path.read_bytes())
-    index = rng.randrange(len(data) // 2, len(data) - 2)
-    data[index] ^= 0x40
-    path.write_bytes(data[:index] if rng.random() < 0.5 else data)
+def trial(work: Path, config: dict, faults: Sequence[str], rng: random.Random, delays: dict) -> dict[str, bool]:
+    """Trains `config` with the faults, adds their `delays`, trains it without, and returns the checks."""
+    work.mkdir()
+    write_labels(work / "labels")
+    shutil.copy(FAULTY / "spirals.py", work)
+    (work / "config.json").write_text(json.dumps(config))
+    (hooks := work / "hooks").mkdir()  # apart from the task, which a resume has to find by itself
+    shutil.copy(FAULTY / "sitecustomize.py", hooks)
+    env = {"PYTHONPATH": f"{hooks}{os.pathsep}{ROOT}", "FAULTY_DISK": str(work / "broken")}
+
+    with Run(work / "broken", env=env) as run:
+        tormentor = Tormentor(run, rng)
+        run.start("config.json", "--checkpoint", run.folder, *MACHINE)
+        tormentor.until(lambda: run.saved_step() > STEPS_PER_EPOCH, "the run did not start")
+        for number, fault in enumerate(faults, 1):
+            delays[fault].append(seconds := tormentor.strike(fault))
+            print(f"{work.name} {number:3}/{len(faults)}  {fault:18}{seconds:5.1f} s to step {run.step()}", flush=True)
+        run.parent.terminate()
+        assert run.parent.wait(120) == 75
+        last_step = run.step() + 2 * STEPS_PER_EPOCH
+        tormentor.resume("--stop-after", last_step)
+        assert run.parent.wait() == 0
+        time.sleep(1)
+        processes = run.alive()
+    left = [name for name in os.listdir("/dev/shm") if any(f"_{pid}_" in f"{name}_" for pid in run.pids)]
+
+    write_labels(work / "labels")
+    with Run(work / "unbroken") as unbroken:
+        unbroken.start("config.json", "--checkpoint", unbroken.folder, *MACHINE, "--stop-after", last_step)
+        assert unbroken.parent.wait() == 0
+    return {
+        f"{name} equals the unbroken run's": (run.folder / name).read_bytes() == (unbroken.folder / name).read_bytes()
+        for name in ("checkpoint.pdparams", "checkpoint.pdopt", "best.pdparams")
+    } | {
+        f"metrics.jsonl has the unbroken run's {last_step:,} steps and its evaluations": rows(run) == rows(unbroken),
+        "no process is left": not processes,
+        "no file is left in shared memory": not left,
+    }
 
 
-def next_step(run: Run, fault: str, sent: float) -> float:
-    """When the run took its first step after dealing with the fault."""
-    found = []
-
-    def stepped() -> bool:
-        if run.parent.poll() is not None:
-            assert run.parent.returncode in (75, -signal.SIGKILL), f"the run exited with {run.parent.returncode}"
-            run.start()
-        rows = run.rows()
-        restarts = [row["time"] for row in rows if row["event"] == "resume" and row["time"] > sent]
-        since = sent if fault == "SIGSTOP parent" else min(restarts, default=float("inf"))
-        found[:] = [row["time"] for row in rows if row["event"] == "train" and row["time"] > since]
-        return bool(found)
-
-    wait_until(stepped, 180, f"no step followed {fault}")
-    return found[0]
+def rows(run: Run) -> list[Row]:
+    """Without what depends on the clock."""
+    kept = (row for row in read_rows(run.folder / "metrics.jsonl") if row["event"] != "resume")
+    return [{key: value for key, value in row.items() if key not in ("time", *TIMING)} for row in kept]
 
 
-def torment(run: Run, count: int, kinds: list[str], rng: random.Random) -> dict[str, list[float]]:
-    """Returns the seconds from each fault to the next step, by kind of fault."""
-    delays = collections.defaultdict(list)
-    wait_until(lambda: len(run.steps()) > STEPS_PER_EPOCH, 180, "the run did not start")
-    for number in range(1, count + 1):
-        fault = rng.choice(kinds)
-        time.sleep(rng.uniform(0, 0.6))
-        run.alive()  # notes the ids after which files in shared memory are named
-        sent = time.time()
-        send(fault, run, rng)
-        delays[fault].append(next_step(run, fault, sent) - sent)
-        if fault == "damage checkpoint":  # until the next save there is only one intact generation
-            last = max(run.steps())
-            wait_until(lambda last=last: max(run.steps()) > last + 6, 60, "no save replaced the damaged one")
-        print(f"{number:3}. {fault:18} next step after {delays[fault][-1]:5.1f} s, step {max(run.steps())}", flush=True)
-    return delays
+def deal(count: int, kinds: Sequence[str], rng: random.Random) -> dict[str, list[str]]:
+    """The faults of each run, in the proportions of `MIX`."""
+    deck = [kind for kind in kinds for _ in range(MIX[kind])]
+    faults = [deck[number * len(deck) // count] for number in range(count)]
+    rng.shuffle(faults)
+    hands: dict[str, list[str]] = {name: [] for name in CONFIGS}
+    for fault in faults:
+        hands["task" if fault != "edit labels" and rng.random() < TASK_SHARE else "detector"].append(fault)
+    return hands
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=sum(MIX.values()))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT")
+    parser.add_argument("--only", nargs="+", choices=MIX, default=list(MIX), metavar="FAULT")
     options = parser.parse_args()
-    work = Path(tempfile.mkdtemp(prefix="psenet-faults-"))
+    work, began = Path(tempfile.mkdtemp(prefix="psenet-faults-")).resolve(), time.monotonic()
     print(f"Runs and their logs are in {work}")
-    epochs = 3 * options.faults + 30  # enough that the run outlasts the faults
+    rng = random.Random(options.seed)
+    hands = deal(options.faults, options.only, rng)
+    delays: dict[str, list[float]] = collections.defaultdict(list)
+    checks = {name: trial(work / name, CONFIGS[name], faults, rng, delays) for name, faults in hands.items() if faults}
 
-    run = Run(work / "broken", *arguments(epochs))
-    try:
-        delays = torment(run, options.faults, options.only, random.Random(options.seed))
-        run.alive()
-        assert run.parent.wait() == 0
-        time.sleep(1)
-        processes = run.alive()
-    finally:
-        run.kill()
-    left = [name for name in os.listdir("/dev/shm") if any(f"_{pid}" in name for pid in run.pids)]
-    unbroken = Run(work / "unbroken", *arguments(epochs))
-    assert unbroken.parent.wait() == 0
-
-    print(f"\n{'Fault':20}{'Count':>6}{'Median s':>10}{'Worst s':>9}")
-    for fault in FAULTS:
-        if seconds := delays[fault]:
-            print(f"{fault:20}{len(seconds):6}{statistics.median(seconds):10.1f}{max(seconds):9.1f}")
-    checks = {
-        f"{name} equals the unbroken run's": (run.folder / name).read_bytes() == (unbroken.folder / name).read_bytes()
-        for name in ("checkpoint.pdparams", "checkpoint.pdopt", "best.pdparams")
-    } | {
-        "metrics.jsonl has each step once": run.steps() == list(range(1, epochs * STEPS_PER_EPOCH + 1)),
-        "metrics.jsonl has each evaluation once": evaluations(run) == evaluations(unbroken),
-        "no process is left": not processes,
-        "no file is left in shared memory": not left,
-    }
-    for claim, holds in checks.items():
-        print(f"{'yes' if holds else 'NO ':4}{claim}")
-    return int(not all(checks.values()))
-
-
-def evaluations(run: Run) -> list[tuple]:
-    return [(row["step"], row["split"], row["hmean"]) for row in run.rows() if row["event"] == "eval"]
+    print(f"\n{'Fault':20}{'Detector':>9}{'Task':>6}{'Median s':>10}{'Worst s':>9}")
+    for fault in filter(delays.get, MIX):
+        counts = f"{hands['detector'].count(fault):9}{hands['task'].count(fault):6}"
+        print(f"{fault:20}{counts}{statistics.median(delays[fault]):10.1f}{max(delays[fault]):9.1f}")
+    print(f"{options.faults:,} faults in {(time.monotonic() - began) / 60:.1f} minutes\n")
+    for name, claims in checks.items():
+        for claim, holds in claims.items():
+            print(f"{'yes' if holds else 'NO ':4}{name}: {claim}")
+    return int(not all(holds for claims in checks.values() for holds in claims.values()))
 
 
 if __name__ == "__main__":
