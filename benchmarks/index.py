@@ -24,6 +24,8 @@ from psenet.datasets.images import encode_png
 from psenet.datasets.records import Records
 from psenet.datasets.sources import open_source
 from psenet.datasets.sources.pack import write_pack
+from psenet.datasets.sources.snapshot import Snapshot
+from psenet.system import files
 
 WORDS = 9  # as many as SynthText has in an image
 IMAGES_IN_A_FOLDER = 4000
@@ -63,6 +65,25 @@ def index(labels: Path) -> str:
     return f"{seconds:.1f} s, {seconds / len(records) * 1e6:.0f} us a record"
 
 
+def start_up(labels: Path) -> str:
+    """The parent's work from the import of training to the first rank, on a cached index: the shortest start-up."""
+    start = time.process_time()
+    from psenet.configs.loader import DataOptions, load_detector_config
+    from psenet.launcher.detection.task import TextDetection
+    from psenet.launcher.engine.start import model_shapes
+
+    snapshot = Snapshot()
+    task = TextDetection(load_detector_config("quickstart", data=DataOptions(labels)), snapshot.read)
+    task.prepare()
+    model_shapes(task)
+    ready = time.process_time()
+    stored = snapshot.store(labels.parent.parent / "records")
+    linking = time.process_time() - ready
+    files.copy(index := next(stored.folder.iterdir()), index.with_name("copy"))  # as on another disk than the cache's
+    copying = time.process_time() - ready
+    return f"{ready - start:.2f} s, and {linking:.3f} s to store the labels as a link, or {copying:.3f} s as a copy"
+
+
 def pack(labels: Path) -> str:
     start, records = time.process_time(), open_path(labels)
     write_pack(records, range(len(records)), labels.with_suffix(".lmdb"))
@@ -98,6 +119,7 @@ def main() -> None:
             labels = generate(Path(folder, "data"), count)
             for title, step, path in (
                 ("indexing the label file", index, labels),
+                ("starting a run", start_up, labels),
                 ("a worker on the label file", work, labels),
                 ("packing", pack, labels),
                 ("a worker on the pack", work, labels.with_suffix(".lmdb")),

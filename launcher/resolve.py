@@ -18,6 +18,8 @@ from psenet.configs.loader.draft import Draft, plain_copy
 from psenet.configs.loader.files import RECIPES
 from psenet.configs.schema import Config, TaskConfig
 from psenet.configs.schema.data import LOCATING_KEYS
+from psenet.datasets.sources import SPLITS, Reader
+from psenet.datasets.sources.snapshot import PATH_KEYS
 from psenet.datasets.transforms import prepare
 from psenet.launcher.detection.auto import choose_values
 from psenet.launcher.detection.task import TextDetection
@@ -34,7 +36,8 @@ _ABSENT: Any = object()
 _INCIDENTAL = (
     *("model.backbone.pretrained", "data.num_workers", "data.val", "data.test", "test_cfg"),
     *(f"train_cfg.{name}" for name in ("pretrain", "log_every", "save_every", "eval_every", "tune_thresholds")),
-    *(f"train_cfg.{name}" for name in ("dashboards", "callbacks")),
+    *(f"train_cfg.{name}" for name in ("dashboards", "callbacks", "best", "patience")),
+    *(f"data.train.{name}" for name in PATH_KEYS),  # the data's fingerprint tells whether it has only moved
 )
 #: Keys that end so say where something is, and may differ between nodes.
 _PLACES = ("root", "path", "images", "sources", "folder", "dir", "file", "pretrain", "pretrained", "num_workers")
@@ -54,15 +57,24 @@ class Command:
 
 
 def resolve(
-    command: Command, stored: Inputs | None, saved: Config | TaskConfig | None, placement: Placement
+    command: Command,
+    stored: Inputs | None,
+    saved: Config | TaskConfig | None,
+    placement: Placement,
+    read: Reader,
+    home: Path,
 ) -> tuple[Config | TaskConfig, Inputs]:
-    """`saved` is the checkpoint's config. Returns the config to train with, and the inputs to store."""
+    """`saved` is the checkpoint's config, and `home` the folder that the run has worked in.
+
+    Returns the config to train with, and the inputs to store.
+    """
     given = command.config
     draft = _stored_draft(stored, given) if stored else given and given.copy()
     assert draft is not None
+    _anchor_paths(draft.values.get("data"), home)
     chosen = set(stored.chosen_splits if stored else ())
     draft.overridden |= {f"data.{split}" for split in chosen}
-    apply_options(draft, command.overrides, _without_repeats(command.data, draft))
+    apply_options(draft, command.overrides, _without_repeats(command.data, draft) if stored else command.data)
     chosen |= {split for split in ("val", "test") if getattr(command.data, split) or draft.sets_source(split)}
     inputs = replace(stored or Inputs(values={}), values=plain_copy(draft.values), chosen_splits=sorted(chosen))
     if given:
@@ -72,23 +84,29 @@ def resolve(
     if isinstance(config, Config):
         config = _prepared(config)
         if config.auto:
-            values = auto_values(config, saved) if isinstance(saved, Config) else choose_values(config, placement)
+            resumed = isinstance(saved, Config) and saved
+            values = auto_values(config, resumed) if resumed else choose_values(config, placement, read)
             config = with_values(config, values)
     if stored and given:
         _mention_stored_options(command, inputs)
     return config, inputs
 
 
-def task_maker(config: Config | TaskConfig) -> Callable[[], Task]:
-    return partial(build_task, config.task) if isinstance(config, TaskConfig) else partial(TextDetection, config)
+def task_maker(config: Config | TaskConfig, read: Reader) -> Callable[[], Task]:
+    return partial(build_task, config.task) if isinstance(config, TaskConfig) else partial(TextDetection, config, read)
 
 
 def changes(saved: Config | TaskConfig | None, config: Config | TaskConfig) -> Changes:
     if saved is None:
-        return {}
+        return Changes({}, bear_on_weights=False)
     old, new = (dict(flat_config(to_plain(side))) for side in (saved, config))
-    keys = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_INCIDENTAL)]
-    return {key: (old.get(key), new.get(key)) for key in keys}
+    values = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+    for split in (f"data.{split}" for split in SPLITS):
+        if (split in old) != (split in new):  # one that comes or goes is one change, not a dozen
+            values = {key: pair for key, pair in values.items() if not key.startswith(f"{split}.")}
+            before, now = (side.get(f"{split}.path") or side.get(f"{split}.type") for side in (old, new))
+            values[split] = before, now
+    return Changes(values, bear_on_weights=any(not key.startswith(_INCIDENTAL) for key in values))
 
 
 def shared_settings(config: Config | TaskConfig | None) -> dict[str, Any]:
@@ -137,6 +155,15 @@ def _stored_draft(stored: Inputs, given: Draft | None) -> Draft:
     return Draft(plain_copy(values), given.origin, dict(given.places))
 
 
+def _anchor_paths(values: Any, home: Path) -> None:
+    """A relative path of the data that leads nowhere from here, but does from `home`, becomes absolute."""
+    for name, value in (values if isinstance(values, dict) else {}).items():
+        if name in PATH_KEYS and isinstance(value, str) and not os.path.exists(value) and os.path.exists(home / value):
+            values[name] = str(home / value)
+        for part in value if isinstance(value, list | tuple) else [value]:
+            _anchor_paths(part, home)
+
+
 def _same(one: Any, other: Any) -> bool:
     return as_stored(None if one is _ABSENT else one) == as_stored(None if other is _ABSENT else other)
 
@@ -161,9 +188,14 @@ def _own_keys(given: Draft) -> list[str]:
 
 def _without_repeats(data: DataOptions, draft: Draft) -> DataOptions:
     """Naming the same labels again must not drop what earlier options have said about them."""
-    paths = {split: getattr(data, split) for split in ("train", "val")}
-    same = [split for split, path in paths.items() if path and os.fspath(path) == str(draft.get(f"data.{split}.path"))]
-    return data if len(same) < sum(map(bool, paths.values())) or data.format or data.images else DataOptions()
+
+    def is_new(split: str) -> bool:
+        path, before = getattr(data, split), draft.get(f"data.{split}.path")
+        return bool(path) and os.path.abspath(path) != os.path.abspath(str(before))
+
+    if is_new("train") or data.format or data.images:
+        return data
+    return DataOptions(val=data.val if is_new("val") else None)
 
 
 def _mention_stored_options(command: Command, inputs: Inputs) -> None:
@@ -173,7 +205,7 @@ def _mention_stored_options(command: Command, inputs: Inputs) -> None:
     kept = [
         f"{key}={value}"
         for key, value in flat_config(as_stored(inputs.values))
-        if asked.get(key) not in (value, AUTO) and (key in asked or inputs.working_folder)
+        if asked.get(key) not in (value, AUTO) and (key in asked or inputs.working_folder or key.endswith(PATH_KEYS))
     ]
     if kept:
         _log.info(f"Keeping what the run has stored: {' '.join(kept)}. Any of it can be changed with -o.")

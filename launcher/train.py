@@ -5,25 +5,34 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, read_config, to_plain
 from psenet.configs.schema import Config, TaskConfig
-from psenet.errors import CheckpointError, ConfigError, Interrupted, RunError
+from psenet.datasets.sources.snapshot import Pin, Snapshot, StoredSources
+from psenet.errors import CheckpointError, ConfigError, DataChangedError, Interrupted, RunError
 from psenet.launcher.engine.callbacks import Callbacks
 from psenet.launcher.engine.display import Display
 from psenet.launcher.engine.job import Ending, Job, Outcome, RowWritten
 from psenet.launcher.engine.restarts import facts_of, memory_advice, run_job, work_of
-from psenet.launcher.engine.start import Destination, Found, check_batch, open_run, plan_job
+from psenet.launcher.engine.start import Changes, Destination, Found, check_batch, open_run, plan_job
 from psenet.launcher.engine.task import Task
 from psenet.launcher.resolve import Command, changes, resolve, shared_settings, task_maker, with_own_places
 from psenet.launcher.runs.checkpoint import Checkpoint, Damaged
 from psenet.launcher.runs.dashboards import check_dashboards
 from psenet.launcher.runs.folder import RunFolder
-from psenet.launcher.runs.inputs import Inputs, as_stored, read_inputs, write_inputs
+from psenet.launcher.runs.inputs import (
+    Inputs,
+    as_stored,
+    read_inputs,
+    read_sources,
+    records_folder,
+    write_inputs,
+    write_sources,
+)
 from psenet.launcher.runs.metrics import last_evaluations
 from psenet.launcher.runtime.accelerators import Placement, check_ranks, place
 from psenet.launcher.runtime.cluster import Cluster, find_cluster
@@ -74,6 +83,7 @@ def train(
     node_rank: int | None = None,
     master: str | None = None,
     node_timeout: float | None = None,
+    reload_data: bool = False,
 ) -> TrainResult:
     """Train a model. Each argument is the option of `psenet train` with that name; `overrides` is `-o`.
 
@@ -100,7 +110,7 @@ def train(
         node = _Node(cluster, identity, placement, limits, signals, display)
         try:
             step, ending, idle, metrics = (
-                node.follow(asked, destination) if cluster.node_rank else node.lead(command, destination)
+                node.follow(asked, destination) if cluster.node_rank else node.lead(command, destination, reload_data)
             )
         except RunError as error:
             display.record(str(error))
@@ -144,7 +154,7 @@ class _Node:
     signals: StopSignals
     display: Display
 
-    def lead(self, command: Command, destination: Destination) -> list[Any]:
+    def lead(self, command: Command, destination: Destination, reload_data: bool) -> list[Any]:
         """Node 0 owns the run."""
         with (
             Leader(self.cluster, self.identity, self.signals, self.limits.node_timeout) as leader,
@@ -160,18 +170,28 @@ class _Node:
                     raise CheckpointError(f"{destination.folder.path} has stored no config. Give the run's CONFIG too.")
                 command, destination, origin = stack.enter_context(_as_it_began(command, destination, origin, stored))
             saved = load_config(origin.manifest.config) if isinstance(origin, Checkpoint) else None
-            config, inputs = resolve(command, stored, saved, self.placement)
+            continued = _continued(destination, origin)
+            home = stored.find_working_folder(continued) if stored and continued else Path.cwd()
+            before = _stored_sources(records_folder(continued), home) if continued else None
+            snapshot = Snapshot(before, reload_data)
+            config, inputs = resolve(command, stored, saved, self.placement, snapshot.read, home)
             check_dashboards(config.train_cfg.dashboards)
             callbacks = stack.enter_context(Callbacks(config.train_cfg.callbacks))
 
-            leader.share(as_stored(to_plain(config)))
-            task, job = self._plan(config, destination.folder)
+            leader.share(_setup(config, None if reload_data else before))
+            task, job = self._plan(config, destination.folder, snapshot)
+            changed = changes(saved, config)
+            if isinstance(config, TaskConfig) and isinstance(origin, Checkpoint) and not reload_data:
+                _require_same_length(task, job, origin, changed)
             leader.agree(facts_of(job))
-            job = open_run(task, job, destination, origin, changes(saved, config))
+            job = open_run(task, job, destination, origin, changed)
             if job.is_idle:
                 outcome = Outcome.at(job.start, job, job.ended_early, idle=True)
             else:
-                write_inputs(job.folder.path, inputs)
+                sources = _store(snapshot, records_folder(job.folder.path))
+                write_inputs(job.folder.path, inputs, Path.cwd())
+                leader.share(_setup(config, sources))  # for a node that comes back
+                job = replace(job, make_task=task_maker(config, sources.read))
                 outcome = self._launch(task, job, leader, callbacks)
             leader.outcome = [outcome.step, outcome.ending, outcome.idle, last_evaluations(job.folder.metrics)]
         return list(leader.outcome)
@@ -180,20 +200,24 @@ class _Node:
         """Any other node gets the config from node 0, and its ranks get the weights from rank 0."""
         follower = Follower(self.cluster, self.identity, self.placement, self.signals, self.limits.node_timeout)
 
-        def set_up(config: dict[str, Any]) -> tuple[Facts, Callable[[Any], Work]]:
-            _, job = self._plan(with_own_places(config, asked), destination.folder)
+        def set_up(setup: dict[str, Any]) -> tuple[Facts, Callable[[Any], Work]]:
+            config, run = with_own_places(setup["config"], asked), destination.folder.path
+            own = records_folder(run, self.cluster.node_rank)
+            snapshot = Snapshot(_matching_sources((own, records_folder(run)), setup["digests"]))
+            _, job = self._plan(config, destination.folder, snapshot)
 
             def make_work(orders: Any) -> Work:
                 follower.run_id = job.with_orders(orders).lineage[-1]
-                return work_of(job.with_orders(orders))
+                make_task = task_maker(config, _store(snapshot, own).read)
+                return work_of(replace(job.with_orders(orders), make_task=make_task))
 
             return facts_of(job), make_work
 
         return list(follower.follow(set_up))
 
-    def _plan(self, config: Config | TaskConfig, folder: RunFolder) -> tuple[Task, Job]:
+    def _plan(self, config: Config | TaskConfig, folder: RunFolder, snapshot: Snapshot) -> tuple[Task, Job]:
         task, job = plan_job(
-            task_maker(config), to_plain(config), config.data, config.train_cfg, self.placement, folder
+            task_maker(config, snapshot.read), to_plain(config), config.data, config.train_cfg, self.placement, folder
         )
         return task, replace(job, deadline=self.limits.deadline, stop_after=self.limits.stop_after)
 
@@ -233,17 +257,66 @@ def _destination(config: ConfigLike | None, checkpoint: PathLike | None, resume:
     return Destination(RunFolder(folder), origin, overwrite)
 
 
+def _continued(destination: Destination, origin: Found | None) -> Path | None:
+    """The folder of the run that is continued, which for a new branch is not the save folder."""
+    if origin is None:
+        return destination.folder.path if destination.in_place else None
+    return destination.folder.path if destination.folder.owns(origin.folder) else Path(str(destination.resume))
+
+
 def _stored_inputs(destination: Destination, origin: Found | None) -> Inputs | None:
     """Those of the run that is continued. Where it has no file of them, its checkpoint's config stands in."""
-    if origin is None and not destination.in_place:
+    if (continued := _continued(destination, origin)) is None:
         return None
-    own = origin is None or destination.folder.owns(origin.folder)
     try:
-        if inputs := read_inputs(destination.folder.path if own else Path(str(destination.resume))):
+        if inputs := read_inputs(continued):
             return inputs
     except Damaged as fault:
         _log.warning(f"{fault}. Using the checkpoint's config instead.")
     return Inputs(values=origin.manifest.config) if isinstance(origin, Checkpoint) else None
+
+
+def _stored_sources(folder: Path, home: Path) -> StoredSources:
+    try:
+        pins = {key: Pin(**values) for key, values in read_sources(folder).items()}
+    except Damaged as fault:
+        _log.warning(f"{fault}. Reading the labels as they are now instead.")
+        pins = {}
+    return StoredSources(folder, pins, Path() if home == Path.cwd() else home)
+
+
+def _matching_sources(folders: Iterable[Path], digests: Mapping[str, str]) -> StoredSources | None:
+    """Of what a further node finds stored, what node 0 goes on with. Nodes may have swapped their numbers."""
+    for folder in folders if digests else ():
+        stored = _stored_sources(folder, Path.cwd())
+        if pins := {key: pin for key, pin in stored.pins.items() if pin.digest == digests.get(key)}:
+            return replace(stored, pins=pins)
+    return None
+
+
+def _store(snapshot: Snapshot, folder: Path) -> StoredSources:
+    with files.writing_to(folder):
+        sources = snapshot.store(folder)
+    if sources.pins:
+        write_sources(folder, {key: asdict(pin) for key, pin in sources.pins.items()})
+    return sources
+
+
+def _setup(config: Config | TaskConfig, sources: StoredSources | None) -> dict[str, Any]:
+    """What node 0 tells the others."""
+    pins = sources.pins if sources else {}
+    return {"config": as_stored(to_plain(config)), "digests": {key: pin.digest for key, pin in pins.items()}}
+
+
+def _require_same_length(task: Task, job: Job, origin: Checkpoint, changed: Changes) -> None:
+    """A task's data cannot be stored. A new argument of the task may be what names other data."""
+    if origin.manifest.data_fingerprint != job.plan.fingerprint and not any(
+        key.startswith("task.") for key in changed.values
+    ):
+        raise DataChangedError(
+            f'{type(task).__name__}.build_dataset("train") has changed since the checkpoint, and now has '
+            f"{job.plan.length:,} items. Put the earlier data back, or resume with --reload-data."
+        )
 
 
 @contextlib.contextmanager
@@ -252,9 +325,7 @@ def _as_it_began(
 ) -> Iterator[tuple[Command, Destination, Found | None]]:
     """Work in the folder that the run began in, where its relative paths and its modules are."""
     here = Path.cwd()
-    home = stored.find_working_folder(
-        destination.resume if isinstance(destination.resume, Path) else destination.folder.path
-    )
+    home = stored.find_working_folder(_continued(destination, origin) or destination.folder.path)
     if home == here:
         yield command, destination, origin
         return

@@ -21,6 +21,10 @@ class DataError(InputError):
     """Labels or images are missing or unreadable."""
 
 
+class DataChangedError(DataError):
+    """The data is no longer what the run began with, so a restart would not help."""
+
+
 class CheckpointError(InputError):
     """Weights, a checkpoint or a run folder cannot be used as asked."""
 

@@ -23,7 +23,7 @@ from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.paddle_internals import Workers, default_collate_fn, stop_reading
 from psenet.datasets.loading.plan import PREFETCH, LoaderPlan, Machine, plan_loading
 from psenet.datasets.loading.transport import Fault
-from psenet.errors import ConfigError, LoaderError
+from psenet.errors import ConfigError, DataChangedError, LoaderError
 from psenet.system import processes, shared_memory
 
 _ASSUMED_BATCH_BYTES = 128 * 2**20
@@ -149,6 +149,8 @@ class _Batches(paddle.io.Dataset):
             with self._building:
                 if self._dataset is None:
                     self._dataset = self._factory()
+        except DataChangedError as error:
+            return Fault.of(error, "Building the data set")
         except BaseException as error:
             return Fault.crash(error, "Building the data set")  # it was checked before, so this may pass
         try:

@@ -1,5 +1,6 @@
 """Opens the records that a section of the config describes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -18,15 +19,17 @@ from psenet.errors import ConfigError
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+#: `read_source`, or what a run puts in its place to get the records that it stored.
+Reader = Callable[[Source, str, OnError], Records]
 
 
-def open_split(data: DataConfig, split: Split, seed: int) -> Records:
+def open_split(data: DataConfig, split: Split, seed: int, read: Reader | None = None) -> Records:
     """The records of one split of a run. They are a function of `data` and the run's `seed` alone."""
     section = getattr(data, split)
     if section is None:
         raise ConfigError(f"data.{split} is not set. Add that section to the config.")
     own = "train" if section.type == HOLDOUT else split
-    records = select_split(open_source(getattr(data, own), f"data.{own}"), data, split, seed)
+    records = select_split(open_source(getattr(data, own), f"data.{own}", read=read), data, split, seed)
     if split != "train" and section.on_error == "skip":
         return BlankOnError(records, f"data.{split}")
     return records
@@ -42,16 +45,18 @@ def select_split(records: Records, data: DataConfig, split: Split, seed: int) ->
     return records
 
 
-def open_source(source: Source, key: str, on_error: OnError | None = None) -> Records:
+def open_source(source: Source, key: str, on_error: OnError | None = None, read: Reader | None = None) -> Records:
     """Reads and checks all labels, and no image. `key`, such as "data.train", is for messages."""
     on_error = on_error or (source.on_error if isinstance(source, Section) else "raise")
-    return first(_open_whole(source, key, on_error), source.limit)
-
-
-def _open_whole(source: Source, key: str, on_error: OnError) -> Records:
     if isinstance(source, Section) and source.sources:
         parts = [replace(part, exif=part.exif or source.exif) for part in source.sources]
-        return Mix([(open_source(part, f"{key}.sources.{n}", on_error), part.weight) for n, part in enumerate(parts)])
+        mix = [(open_source(part, f"{key}.sources.{n}", on_error, read), part.weight) for n, part in enumerate(parts)]
+        return first(Mix(mix), source.limit)
+    return first((read or read_source)(source, key, on_error), source.limit)
+
+
+def read_source(source: Source, key: str, on_error: OnError) -> Records:
+    """All the records of a single source, as they are now."""
     if source.type in LAYOUTS:
         return open_labelled(source, partial(LAYOUTS[source.type].locate, source, key), key, on_error)
     if source.type == "TextDataset":

@@ -3,8 +3,8 @@
 The buffer holds each image's labels, then where each starts (uint64), then a JSON summary, then two uint64:
 the number of images and the size of the summary.
 
-The parent builds the file once. Ranks and loader workers then map it, where each would otherwise parse all
-labels again and hold a copy. It is only used while the labels and the image folders are unchanged.
+The cached file is only used while the labels and the image folders are unchanged. A run stores its own link or copy,
+which ranks and loader workers map. So a change to the layout needs a new `format_version` of the run folder.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ import shutil
 import struct
 import tempfile
 import time
+import zlib
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -96,11 +97,34 @@ class IndexWriter:
 
 
 class LabelIndex:
-    def __init__(self, buffer: bytes | mmap.mmap) -> None:
+    def __init__(self, buffer: bytes | mmap.mmap, file: Path | None = None) -> None:
         count, summary_size = _TRAILER.unpack(buffer[-_TRAILER.size :])
         summary_at = len(buffer) - _TRAILER.size - summary_size
         self.summary: dict[str, Any] = json.loads(buffer[summary_at : -_TRAILER.size])
         self._buffer, self._count, self._bounds_at = buffer, count, summary_at - 8 * (count + 1)
+        self._file = file
+
+    @staticmethod
+    def open(path: Path) -> "LabelIndex":
+        with path.open("rb") as stream:
+            return LabelIndex(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), path)
+
+    def file_name(self) -> str:
+        """It follows from the bytes, and so shows damage."""
+        return f"{self.summary.get('digest', '')[:16]}-{zlib.crc32(self._buffer):08x}.index"
+
+    def save(self, folder: Path) -> str:
+        """Link or write it into `folder`, unless it is there. Returns its name."""
+        path = folder / self.file_name()
+        with suppress(OSError):
+            if self._file:
+                os.link(self._file, path)
+        with suppress(OSError, ValueError, struct.error):  # the cache may have moved on since it was mapped
+            if LabelIndex.open(path).file_name() == path.name:
+                return path.name
+        with replacing(path) as file:
+            file.write(self._buffer)
+        return path.name
 
     def __len__(self) -> int:
         return self._count
@@ -142,7 +166,7 @@ def cached_index(identity: str, build: Callable[[IO[bytes]], None]) -> LabelInde
             return LabelIndex(stream.read())
         with suppress(OSError):  # without a cache folder, each process builds its own
             _store(stream, path)
-        return LabelIndex(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        return LabelIndex(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), path)
 
 
 def stamp_labels(path: str | Path) -> int:
@@ -171,8 +195,8 @@ def _folder() -> Path:
 
 
 def _open_if_fresh(path: Path) -> LabelIndex | None:
-    with suppress(OSError, ValueError, struct.error), path.open("rb") as stream:
-        index = LabelIndex(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    with suppress(OSError, ValueError, struct.error):
+        index = LabelIndex.open(path)
         summary = index.summary
         if summary["stamps"] == [stamp_labels(summary["labels"]), stamp_folders(summary["folders"])]:
             return index

@@ -33,36 +33,39 @@ class LabelledImages(Records):
 
     stored = True
 
-    def __init__(self, index: LabelIndex, exif: str | None) -> None:
-        self._index, self._summary = index, index.summary
+    def __init__(self, index: LabelIndex, exif: str | None, labels: str = "", images: str = "") -> None:
+        """`labels` and `images` say where those are, if no longer where they were indexed."""
+        self.index, self._summary = index, index.summary
+        self.labels: str = labels or self._summary["labels"]
+        self.images: str = images or self._summary["images"]
+        self.digest: str = self._summary["digest"]
         self.format = self._summary["format"]
         self.problems = [Problem(*fields) for fields in self._summary["problems"]]
         self._upright = FORMATS[self.format].upright if exif is None else exif == "apply"
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self.index)
 
     def entry(self, index: int) -> Entry:
-        name, instances, file, line = self._index[index]
-        file = os.path.join(self._summary["labels"], file) if file else self._summary["labels"]
-        return Entry(name, Path(self._summary["images"], name), instances, self._upright, file, line)
+        name, instances, file, line = self.index[index]
+        file = os.path.join(self.labels, file) if file else self.labels
+        return Entry(name, Path(self.images, name), instances, self._upright, file, line)
 
     def name(self, index: int) -> str:
-        return self._index.name(index)
+        return self.index.name(index)
 
     def image_file(self, index: int) -> Path:
-        return Path(self._summary["images"], self.name(index))
+        return Path(self.images, self.name(index))
 
     def describe(self) -> str:
-        images, labels = self._summary["images"], self._summary["labels"]
-        where = "beside them" if labels == images else f"in {labels}"
-        line = f"{len(self):,} images in {images}, with {FORMATS[self.format].title} labels {where}"
+        where = "beside them" if self.labels == self.images else f"in {self.labels}"
+        line = f"{len(self):,} images in {self.images}, with {FORMATS[self.format].title} labels {where}"
         counts = {"with no labels": self._summary["unlabelled"], "bad": self._summary["skipped"]}
         left_out = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count > 0)
         return f"{line} (left out: {left_out})" if left_out else line
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self._summary['digest']} {self._upright}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.digest} {self._upright}".encode()).hexdigest()
 
 
 def _write_index(location: Location, stream: IO[bytes], key: str, on_error: OnError) -> None:

@@ -40,6 +40,7 @@ class Pack(Records):
         self._path, self._exif = Path(path).expanduser(), exif
         self._environment = _open(self._path)
         self._summary = self._read_summary()
+        self.digest: str = self._summary["fingerprint"]
 
     def __len__(self) -> int:
         return self._summary["count"]
@@ -56,8 +57,7 @@ class Pack(Records):
         return f"{len(self):,} images in the pack {self._path}"
 
     def fingerprint(self) -> str:
-        packed = self._summary["fingerprint"]
-        return packed if self._exif is None else hashlib.sha256(f"{packed} {self._exif}".encode()).hexdigest()
+        return self.digest if self._exif is None else hashlib.sha256(f"{self.digest} {self._exif}".encode()).hexdigest()
 
     def _key(self, index: int, part: bytes) -> bytes:
         return _key(range(len(self))[index], part)

@@ -25,6 +25,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="continue from DIR, and save there unless --checkpoint is given; "
         "without DIR, continue in the save folder, or start if it has no checkpoint",
     )
+    add(
+        "--reload-data",
+        action="store_true",
+        help="at a resume, take up the labels as they are now, in place of those that the run stored",
+    )
     add("--overwrite", action="store_true", help="delete a run that is already in the save folder")
     add("--data", metavar="PATH", help="train on these labels, and drop the config's own val and test sets")
     add("--val", metavar="PATH", help="validate on these labels")

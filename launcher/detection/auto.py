@@ -13,7 +13,7 @@ from psenet.configs.loader.auto import FREEZE_STAGES, LAST_STAGE, auto_values, v
 from psenet.configs.schema import Config, TrainData
 from psenet.datasets.loading.order import FINAL_SHARE, SampleOrder
 from psenet.datasets.records import Records
-from psenet.datasets.sources import open_split
+from psenet.datasets.sources import Reader, open_split
 from psenet.datasets.text_sizes import TextSizes, measure_text
 from psenet.errors import InputError
 from psenet.launcher.detection.task import TextDetection
@@ -42,9 +42,9 @@ _EVALUATIONS = 3
 _FROZEN_STAGES = 2
 
 
-def choose_values(config: Config, placement: Placement) -> dict[str, Any]:
+def choose_values(config: Config, placement: Placement, read: Reader | None = None) -> dict[str, Any]:
     """A value for each `auto` key of a new run."""
-    records = open_split(config.data, "train", config.train_cfg.seed)
+    records = open_split(config.data, "train", config.train_cfg.seed, read)
     values = auto_values(config, fit_sizes(config, records, placement))
     if open_keys := values.keys() & {LAST_STAGE, FREEZE_STAGES}:
         backbone = _fit_backbone(config, placement)

@@ -12,7 +12,7 @@ from psenet.configs.schema import DataConfig, Section
 from psenet.configs.schema.data import HOLDOUT
 from psenet.datasets.checking.overlap import shared_files
 from psenet.datasets.records import Records
-from psenet.datasets.sources import Split, open_source, open_split
+from psenet.datasets.sources import Reader, Split, open_source, open_split
 from psenet.errors import ConfigError, Interrupted
 from psenet.launcher.detection.submission import WriteResult
 from psenet.launcher.detection.sweep import Thresholds
@@ -94,13 +94,13 @@ class ModelEvaluation:
         )
 
 
-def is_test_data(data: DataConfig, split: Split, test: Section | None) -> bool:
+def is_test_data(data: DataConfig, split: Split, test: Section | None, read: Reader | None = None) -> bool:
     """Whether a split is a copy of `test`, or shares image files with it, under whatever `limit`."""
-    section = getattr(data, split)
-    source = data.train if section.type == HOLDOUT else section
+    own = "train" if getattr(data, split).type == HOLDOUT else split
+    source = getattr(data, own)
     if test is None:
         return False
-    ours, theirs = _open_whole(source, f"data.{split}"), _open_whole(test, "data.test")
+    ours, theirs = _open_whole(source, f"data.{own}", read), _open_whole(test, "data.test", read)
     # The fingerprint of a user's class knows only its length.
     same = ours.fingerprint() == theirs.fingerprint() and source.arguments == test.arguments
     return same or any(shared_files(theirs, ours))
@@ -116,5 +116,5 @@ def holdout_has_moved(model: Model, split: Split) -> bool:
     return isinstance(newest, Checkpoint) and newest.manifest.data_fingerprint != train.fingerprint()
 
 
-def _open_whole(section: Section, key: str) -> Records:
-    return open_source(replace(section, limit=None, exif=None), key)
+def _open_whole(section: Section, key: str, read: Reader | None) -> Records:
+    return open_source(replace(section, limit=None, exif=None), key, read=read)

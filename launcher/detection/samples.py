@@ -9,7 +9,7 @@ from psenet.configs.schema import Config, TrainData
 from psenet.datasets.loading.order import Draw, SampleOrder
 from psenet.datasets.problems import giving_up, way_out
 from psenet.datasets.records import Record
-from psenet.datasets.sources import open_split
+from psenet.datasets.sources import Reader, open_split
 from psenet.datasets.sources.skipping import describe_failure
 from psenet.datasets.transforms import augment, prepare, recycle_image_memory
 from psenet.errors import DataError
@@ -32,9 +32,9 @@ class TrainingSamples:
     For the last steps of a run, crops have their final size.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, read: Reader | None = None) -> None:
         data, options = replace(config.data, train=prepare(config.data.train)), config.train_cfg
-        self._records = open_split(data, "train", options.seed)
+        self._records = open_split(data, "train", options.seed, read)
         self._config, self._seed, self._family = data.train, options.seed, family_of(config.model)
         order = SampleOrder(len(self._records), data.batch_size, options.seed, self._records.weights())
         self._final, self._final_from = (

@@ -16,7 +16,7 @@ from psenet.datasets.loading.order import Draw
 from psenet.datasets.problems import way_out
 from psenet.datasets.records import Records
 from psenet.datasets.scoring import Counts
-from psenet.datasets.sources import Split, open_split
+from psenet.datasets.sources import Reader, Split, open_split
 from psenet.datasets.sources.skipping import Failures
 from psenet.errors import ConfigError, DataError, InputError
 from psenet.launcher.detection.evaluate import is_test_data
@@ -49,8 +49,8 @@ _WARNINGS_TO_SHOW = 2
 
 
 class TextDetection(Task):
-    def __init__(self, config: Config) -> None:
-        self._config, self._family = config, family_of(config.model)
+    def __init__(self, config: Config, read: Reader | None = None) -> None:
+        self._config, self._read, self._family = config, read, family_of(config.model)
         self._records: dict[Split, Records] = {}
         self._skipped, self._loaded = Failures("data.train"), 0
 
@@ -62,7 +62,7 @@ class TextDetection(Task):
         return model
 
     def build_dataset(self, split: Any) -> Any:
-        return TrainingSamples(self._config) if split == "train" else self._open(split)
+        return TrainingSamples(self._config, self._read) if split == "train" else self._open(split)
 
     def sample(self, dataset: TrainingSamples, draw: Draw, rng: np.random.Generator) -> dict[str, Any]:
         return dataset[draw]
@@ -92,7 +92,7 @@ class TextDetection(Task):
         splits: list[Split] = [split for split in _EVALUATED if getattr(config.data, split)]
         fingerprints = {split: self._check_split(split) for split in splits if config.train_cfg.eval_every}
         tunes = config.train_cfg.tune_thresholds and "val" in fingerprints
-        if tunes and is_test_data(config.data, "val", config.data.test):
+        if tunes and is_test_data(config.data, "val", config.data.test, self._read):
             raise ConfigError(
                 "train_cfg.tune_thresholds is True, but data.val is the same data as data.test, or shares images "
                 "with it, which would flatter the test score. Validate on other images, "
@@ -156,7 +156,7 @@ class TextDetection(Task):
 
     def _open(self, split: Split) -> Records:
         if split not in self._records:
-            self._records[split] = open_split(self._config.data, split, self._config.train_cfg.seed)
+            self._records[split] = open_split(self._config.data, split, self._config.train_cfg.seed, self._read)
         return self._records[split]
 
     def _check_split(self, split: Split) -> str:

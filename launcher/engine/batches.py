@@ -13,7 +13,7 @@ from psenet.datasets.loading.handles import InstancePerThread
 from psenet.datasets.loading.loader import SafeLoader
 from psenet.datasets.loading.order import Draw, rank_share
 from psenet.datasets.loading.plan import LoaderPlan
-from psenet.errors import DataError, PSENetError
+from psenet.errors import DataChangedError, DataError, PSENetError
 from psenet.launcher.engine.job import Job
 from psenet.launcher.engine.task import Task
 from psenet.launcher.runtime.process_group import ProcessGroup
@@ -67,7 +67,8 @@ def _passes(job: Job, group: ProcessGroup) -> int:
 
 
 def _items(job: Job, split: str) -> Callable[[], Any]:
-    return partial(_NamedItems, partial(_Items, job.make_task, split, job.options.seed))
+    length = job.plan.length if split == "train" else job.plan.val_length
+    return partial(_NamedItems, partial(_Items, job.make_task, split, length, job.options.seed))
 
 
 class _Item(NamedTuple):
@@ -79,9 +80,15 @@ class _Item(NamedTuple):
 class _Items:
     """A task with one of its data sets. A training item is asked for by its `Draw`, and any other by its index."""
 
-    def __init__(self, make_task: Callable[[], Task], split: str, seed: int) -> None:
+    def __init__(self, make_task: Callable[[], Task], split: str, length: int | None, seed: int) -> None:
         self._task, self._seed = make_task(), seed
         self._dataset = self._task.build_dataset(split)
+        if length is not None and len(self._dataset) != length:
+            raise DataChangedError(
+                f'{type(self._task).__name__}.build_dataset("{split}") has changed: the run began with {length:,} '
+                f"items, and there are now {len(self._dataset):,}. "
+                "Put the earlier data back, or resume with --reload-data."
+            )
 
     def name(self, key: Draw | int) -> str:
         index = key.record if isinstance(key, Draw) else key

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import shlex
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -31,8 +32,15 @@ from psenet.system.user_code import check_main_guard, format_exception
 _log = logging.getLogger(__name__)
 
 Found = Checkpoint | OriginalCheckpoint
-#: By dotted key, the saved value and the present one.
-Changes = Mapping[str, tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How the config differs from the checkpoint's."""
+
+    #: By dotted key, the saved value and the present one.
+    values: Mapping[str, tuple[Any, Any]]
+    bear_on_weights: bool
 
 
 @dataclass(frozen=True)
@@ -168,8 +176,10 @@ def open_run(task: Task, job: Job, destination: Destination, origin: Found | Non
         _start_fresh(task, job, shapes)
     job = replace(job, lineage=checkpoint.manifest.lineage if checkpoint else [uuid.uuid4().hex])
     job = job.starting_from(checkpoint)
-    if checkpoint and job.start.steps_left(job.options.epoch) and not job.ended_early:
-        _log.info(_resume_notice(job, checkpoint.manifest, changes))
+    if checkpoint:
+        _announce_resume(job, checkpoint.manifest, changes)
+    if checkpoint and not job.is_idle and isinstance(origin, Checkpoint) and job.folder.owns(origin.folder):
+        _keep_if_changed(job, checkpoint, changes)
     if job.last_step > job.start.step and (name := best.set_aside_unless(job.folder.path, job.val_fingerprint)):
         _log.warning(f"This run no longer validates as it did, so its best weights so far are now named {name}.")
     return job
@@ -275,7 +285,7 @@ def _require_same_model(found: Found, saved: dict[str, Shape], shapes: dict[str,
         return
     settings = [
         f"{key} was saved as {old!r} and is now {new!r}"
-        for key, (old, new) in changes.items()
+        for key, (old, new) in changes.values.items()
         if key.startswith(("model.", "task."))
     ]
     old, new = (list(side[differing[0]]) if differing[0] in side else "none" for side in (saved, shapes))
@@ -300,15 +310,32 @@ def _manifest_of_original(found: OriginalCheckpoint, job: Job) -> Manifest:
     )
 
 
-def _resume_notice(job: Job, saved: Manifest, changes: Changes) -> str:
+def _announce_resume(job: Job, saved: Manifest, changes: Changes) -> None:
     start, options = job.start, job.options
-    changed = [f"{key} from {old!r} to {new!r}" for key, (old, new) in changes.items()]
+    changed = [f"{key} from {old!r} to {new!r}" for key, (old, new) in changes.values.items()]
     changed += ["the training data"] * (saved.data_fingerprint != job.plan.fingerprint)
-    return (
-        f"Resuming after step {start.step}, in epoch {start.epoch + 1} of {options.epoch}, "
-        f"{start.batch / (options.epoch * start.steps_per_epoch):.1%} through the schedule, "
-        f"at a rate of {learning_rate(options, start):.3g}."
-    ) + f" Changed since the checkpoint: {'; '.join(changed)}." * bool(changed)
+    notices = []
+    if goes_on := start.steps_left(options.epoch) and not job.ended_early:
+        notices.append(
+            f"Resuming after step {start.step}, in epoch {start.epoch + 1} of {options.epoch}, "
+            f"{start.batch / (options.epoch * start.steps_per_epoch):.1%} through the schedule, "
+            f"at a rate of {learning_rate(options, start):.3g}."
+        )
+    if changed:
+        notices.append(f"Changed since the checkpoint: {'; '.join(changed)}.")
+    if changed and job.is_idle:
+        setting = "patience=None" if job.ended_early else f"epoch={2 * max(options.epoch, start.epoch)}"
+        remedy = "" if goes_on else f" To train on with it, repeat this command with, say, -o train_cfg.{setting}."
+        notices.append(f"No step is left, so none of that is used or stored.{remedy}")
+    if notices:
+        _log.info(" ".join(notices))
+
+
+def _keep_if_changed(job: Job, checkpoint: Checkpoint, changes: Changes) -> None:
+    """Or two saves later, a change that was a mistake could no longer be undone."""
+    if changes.bear_on_weights or checkpoint.manifest.data_fingerprint != job.plan.fingerprint:
+        kept = shlex.quote(str(job.folder.keep(checkpoint)))
+        _log.info(f"The run as it was is kept. To go back to it: psenet train --resume {kept} --checkpoint NEW")
 
 
 def _require_room(job: Job, shapes: dict[str, Shape], epochs_done: int) -> None:

@@ -37,6 +37,8 @@ class Plan:
     weights: tuple[tuple[int, float], ...] = ()
     #: Of all that a validation score depends on besides the weights. None if there is no validation.
     val_fingerprint: str | None = None
+    #: The length of the validation set, where the engine loads it.
+    val_length: int | None = None
     #: Further digests by name, which must be equal on all nodes.
     facts: Mapping[str, str] = field(default_factory=dict)
     #: The evaluations to make every few epochs, and those at the end. The one named `val` chooses the best weights.
@@ -101,6 +103,7 @@ class Task(abc.ABC):
             length=train,
             fingerprint=hashlib.sha256(f"{train} samples".encode()).hexdigest(),  # reading all could take hours
             val_fingerprint=f"{val} samples" if val else None,
+            val_length=val,
             evaluations=evaluations,
             final_evaluations=evaluations,
         )

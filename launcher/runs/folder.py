@@ -24,8 +24,8 @@ from psenet.launcher.runs.checkpoint import (
     save_arrays,
     write_checkpoint,
 )
-from psenet.launcher.runs.inputs import INPUTS
-from psenet.launcher.runs.metrics import read_rows
+from psenet.launcher.runs.inputs import INPUTS, copy_inputs, remove_records
+from psenet.launcher.runs.metrics import copy_rows, read_rows
 from psenet.models.weights.files import read_weights
 from psenet.system import files
 
@@ -185,6 +185,17 @@ class RunFolder:
                 for name in FILES:
                     files.copy(checkpoint.folder / name, partial / name)
 
+    def keep(self, checkpoint: Checkpoint) -> Path:
+        """Link a checkpoint, with all that a branch needs, into a folder that is neither pruned nor resumed from."""
+        target = self.generations / f"kept-{checkpoint.manifest.step:09d}"
+        if not target.exists():  # else the run's inputs may have changed since
+            with files.writing_to(self.path), self._building(target) as partial:
+                for path in (*(checkpoint.folder / name for name in FILES), *self.path.glob("best.*")):
+                    files.link_or_copy(path, partial / path.name)
+                copy_rows(self.metrics, RunFolder(partial).metrics, checkpoint.manifest.step)
+                copy_inputs(self.path, partial)
+        return target
+
     def clear(self) -> None:
         """Remove what a run has written, and nothing else."""
         with files.writing_to(self.path):
@@ -201,7 +212,8 @@ class RunFolder:
             ):
                 path.unlink(missing_ok=True)
             shutil.rmtree(self.dashboards, ignore_errors=True)
-            for generation in self._checkpoint_folders():
+            remove_records(self.path)
+            for generation in (*self._checkpoint_folders(), *self.generations.glob("kept-*")):
                 self._discard(generation)
 
     def _publish(self, checkpoint: Checkpoint) -> None:

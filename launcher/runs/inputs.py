@@ -1,7 +1,9 @@
-"""`inputs.json`: what the user has asked of a run, so that a resume needs nothing but the folder."""
+"""`inputs.json` and `records/`: what a run was asked and what it read, so that a resume needs only the folder."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from psenet.launcher.runs.checkpoint import FORMAT_VERSION, Damaged, json_digest
 from psenet.system import files
 
 INPUTS = "inputs.json"
+_SOURCES, _INDEXES = "sources.json", f"{'?' * 16}-{'?' * 8}.index"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,23 +37,49 @@ class Inputs:
 
 def read_inputs(folder: Path) -> Inputs | None:
     """Raises `Damaged` if there is a file that cannot be trusted."""
-    if not (path := folder / INPUTS).exists():
-        return None
-    content = read_versioned_json(path)
-    values = {name: content.get(name) for name in Inputs.__dataclass_fields__}
-    if content.get("checksum") != json_digest(values):
-        raise Damaged(f"{path} is damaged: it does not match its checksum")
-    return Inputs(**values)  # type: ignore[arg-type]
+    values = _read(folder / INPUTS)
+    return None if values is None else Inputs(**values)
 
 
-def write_inputs(folder: Path, inputs: Inputs) -> None:
-    places = [os.getcwd()]
-    if Path.cwd().anchor == folder.resolve().anchor:
-        places.append(os.path.relpath(Path.cwd(), folder.resolve()))
-    values = as_stored(vars(inputs) | {"working_folder": places})
-    content = {"format_version": FORMAT_VERSION, **values, "checksum": json_digest(values)}
-    with files.writing_to(folder):
-        files.save_text(folder / INPUTS, json.dumps(content, indent=1) + "\n")
+def write_inputs(folder: Path, inputs: Inputs, working_folder: Path) -> None:
+    places = [str(working_folder)]
+    if working_folder.anchor == folder.resolve().anchor:
+        places.append(os.path.relpath(working_folder, folder.resolve()))
+    _write(folder / INPUTS, vars(inputs) | {"working_folder": places})
+
+
+def records_folder(run: Path, node_rank: int = 0) -> Path:
+    """Each node has its own, since nodes that share a save folder may still have the data in different places."""
+    return run / "records" / f"node-{node_rank}" if node_rank else run / "records"
+
+
+def read_sources(records: Path) -> dict[str, Any]:
+    """What a records folder holds, by the source's key. Raises `Damaged`."""
+    return (_read(records / _SOURCES) or {}).get("sources", {})
+
+
+def write_sources(records: Path, sources: dict[str, Any]) -> None:
+    """The indexes that these name are in the folder by now. Any other goes."""
+    _write(records / _SOURCES, {"sources": sources})
+    named = {source["index"] for source in sources.values()}
+    _remove(path for path in records.glob(_INDEXES) if path.name not in named)
+
+
+def copy_inputs(run: Path, target: Path) -> None:
+    """With links to the records."""
+    with contextlib.suppress(Damaged):
+        if inputs := read_inputs(run):
+            write_inputs(target, inputs, inputs.find_working_folder(run))
+    for path in _record_files(run):
+        (copy := target / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+        files.link_or_copy(path, copy)
+
+
+def remove_records(run: Path) -> None:
+    _remove(_record_files(run))
+    for folder in reversed(_records_folders(run)):
+        with contextlib.suppress(OSError):  # the user's own files stay
+            folder.rmdir()
 
 
 def as_stored(value: Any) -> Any:
@@ -60,3 +89,34 @@ def as_stored(value: Any) -> Any:
         return f"{other.__module__}:{other.__qualname__}" if hasattr(other, "__qualname__") else str(other)
 
     return json.loads(json.dumps(value, default=name))
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    content = read_versioned_json(path)
+    values = {name: value for name, value in content.items() if name not in ("format_version", "checksum")}
+    if content.get("checksum") != json_digest(values):
+        raise Damaged(f"{path} is damaged: it does not match its checksum")
+    return values
+
+
+def _write(path: Path, values: dict[str, Any]) -> None:
+    values = as_stored(values)
+    content = {"format_version": FORMAT_VERSION, **values, "checksum": json_digest(values)}
+    with files.writing_to(path.parent):
+        files.save_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def _records_folders(run: Path) -> list[Path]:
+    return [records_folder(run), *records_folder(run).glob("node-*")]
+
+
+def _record_files(run: Path) -> list[Path]:
+    return [path for folder in _records_folders(run) for name in (_INDEXES, _SOURCES) for path in folder.glob(name)]
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):  # Windows holds on to a file that is mapped
+            path.unlink()

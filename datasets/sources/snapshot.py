@@ -1,0 +1,191 @@
+"""The records that a run began with, so that an edit to the labels reaches it only when the user says so.
+
+The parent reads each source once, through a `Snapshot`, and stores its label index with the run. Ranks and workers
+read the `StoredSources`. A pack or a user's class is too large to store, so it is only held to its digest.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from psenet.configs.schema.data import Source
+from psenet.datasets.records import Records
+from psenet.datasets.sources import read_source
+from psenet.datasets.sources.index import LabelIndex
+from psenet.datasets.sources.labelled import LabelledImages, OnError
+from psenet.datasets.sources.pack import Pack
+from psenet.errors import DataChangedError, DataError
+
+_log = logging.getLogger(__name__)
+
+PATH_KEYS = ("root", "path", "images")
+_NAMES_TO_SHOW = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pin:
+    """What a run remembers of one source. Its paths are as the user gave them, so that a project can move."""
+
+    #: The keys of its section that say which data it is.
+    naming: dict[str, Any]
+    digest: str
+    length: int
+    #: For label files: the name of their stored index, and where they and their images are.
+    index: str | None = None
+    labels: str = ""
+    images: str = ""
+
+
+@dataclass(frozen=True)
+class StoredSources:
+    """A recipe with no open handle in it. The pins are by key, such as "data.train.sources.0"."""
+
+    folder: Path
+    pins: Mapping[str, Pin] = field(default_factory=dict)
+    #: Where the pins' relative paths start.
+    home: Path = Path()
+
+    def read(self, source: Source, key: str, on_error: OnError) -> Records:
+        pin = self.pins[key]
+        if pin.index:
+            return self.labelled(source, key)
+        records = read_source(source, key, on_error)
+        if _digest(records) != pin.digest:
+            raise _changed(key, records, pin)
+        return records
+
+    def labelled(self, source: Source, key: str, verify: bool = False) -> LabelledImages:
+        pin = self.pins[key]
+        path = self.folder / str(pin.index)
+        with contextlib.suppress(OSError, ValueError, struct.error):
+            index = LabelIndex.open(path)
+            if not verify or index.file_name() == pin.index:
+                return LabelledImages(index, source.exif, str(self.home / pin.labels), str(self.home / pin.images))
+        raise DataChangedError(
+            f"{key}: the labels that the run stored in {path} are missing or damaged. "
+            "To go on with the label files as they are now, resume with --reload-data."
+        )
+
+
+class Snapshot:
+    """Reads each source once. At a resume, one that the config still names gives the records from `before`."""
+
+    def __init__(self, before: StoredSources | None = None, reload: bool = False) -> None:
+        self._before, self._reload = before or StoredSources(Path()), reload
+        self._read: dict[str, tuple[Source, Records]] = {}
+
+    def read(self, source: Source, key: str, on_error: OnError) -> Records:
+        if key not in self._read:
+            self._read[key] = source, self._choose(source, key, on_error)
+        first, records = self._read[key]
+        if source.exif == first.exif:
+            return records
+        if isinstance(records, LabelledImages):
+            return LabelledImages(records.index, source.exif, records.labels, records.images)
+        return read_source(source, key, on_error)
+
+    def store(self, folder: Path) -> StoredSources:
+        """Put the index of each source that was read into `folder`."""
+        pins = {}
+        for key, (source, records) in self._read.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            pins[key] = pin = Pin(naming=_naming(source), digest=_digest(records), length=len(records))
+            if isinstance(records, LabelledImages):
+                pins[key] = replace(pin, index=records.index.save(folder), labels=records.labels, images=records.images)
+        return StoredSources(folder, pins)
+
+    def _choose(self, source: Source, key: str, on_error: OnError) -> Records:
+        pin = self._before.pins.get(key)
+        if pin and not self._reload and self._names_the_same(source, pin):
+            return self._as_before(source, key, on_error)
+        live = read_source(source, key, on_error)
+        if pin and pin.index and isinstance(live, LabelledImages) and live.digest != pin.digest:
+            with contextlib.suppress(DataError):
+                stored = self._before.labelled(source, key, verify=True)
+                _log.info(f"Taking up the new labels of {key}: {_differences(stored, live)}.")
+        return live
+
+    def _as_before(self, source: Source, key: str, on_error: OnError) -> Records:
+        pin = self._before.pins[key]
+        if not pin.index:
+            return self._before.read(source, key, on_error)
+        try:
+            live = read_source(source, key, on_error)
+        except DataError as error:
+            stored = self._with_images(source, key)
+            _log.warning(f"{error}\nSo {key} goes on with the labels that the run stored.")
+            return stored
+        assert isinstance(live, LabelledImages)
+        if live.digest == pin.digest:
+            return live
+        _log.warning(
+            f"The labels of {key} have changed: {_differences(self._before.labelled(source, key, verify=True), live)}. "
+            "The run keeps those that it stored. To take up the new ones, resume with --reload-data."
+        )
+        return self._with_images(source, key)
+
+    def _with_images(self, source: Source, key: str) -> LabelledImages:
+        stored = self._before.labelled(source, key, verify=True)
+        if gone := [path for path in map(stored.image_file, range(len(stored))) if not path.exists()]:
+            option = {"data.train": "--data PATH", "data.val": "--val PATH"}.get(key, f"-o {key}.path=PATH")
+            raise DataError(
+                f"{key}: {len(gone):,} of the run's {len(stored):,} images are gone, such as {gone[0]}. "
+                "Put them back, or go on without them with --reload-data. If the data has moved, give its new place "
+                f"with {option if source.path else f'-o {key}.root=DIR'}."
+            )
+        return stored
+
+    def _names_the_same(self, source: Source, pin: Pin) -> bool:
+        def absolute(naming: dict[str, Any], start: Path) -> dict[str, Any]:
+            paths = {name: os.path.expanduser(naming[name]) for name in PATH_KEYS if naming[name]}
+            return naming | {name: os.path.realpath(start / path) for name, path in paths.items()}
+
+        naming = _naming(source)
+        return naming == pin.naming or absolute(naming, Path()) == absolute(pin.naming, self._before.home)
+
+
+def _naming(source: Source) -> dict[str, Any]:
+    names = ("type", "split", "format", "length", "arguments", *PATH_KEYS)
+    return json.loads(json.dumps({name: getattr(source, name) for name in names}, default=str))
+
+
+def _digest(records: Records) -> str:
+    """Unlike a fingerprint, it leaves out `exif`, which is a setting."""
+    return records.digest if isinstance(records, LabelledImages | Pack) else records.fingerprint()
+
+
+def _changed(key: str, records: Records, pin: Pin) -> DataChangedError:
+    return DataChangedError(
+        f"{key} has changed: the run began with {'other labels for ' * (len(records) == pin.length)}{pin.length:,} "
+        f"images, and there are now {records.describe()}. Put the earlier data back, or resume with --reload-data."
+    )
+
+
+def _differences(before: LabelledImages, now: LabelledImages) -> str:
+    old, new = _digests_by_name(before.index), _digests_by_name(now.index)
+    kinds = {
+        "added": [name for name in new if name not in old],
+        "removed": [name for name in old if name not in new],
+        "edited": [name for name in new if old.get(name, new[name]) != new[name]],
+    }
+    parts = [
+        f"{len(names):,} image{'s' * (len(names) > 1)} {kind} "
+        f"({', '.join(names[:_NAMES_TO_SHOW])}{', ...' * (len(names) > _NAMES_TO_SHOW)})"
+        for kind, names in kinds.items()
+        if names
+    ]
+    return ", ".join(parts) or "the images are in another order"
+
+
+def _digests_by_name(index: LabelIndex) -> dict[str, bytes]:
+    digests: dict[str, bytes] = {}
+    for labels in map(index.__getitem__, range(len(index))):  # a label file may list an image twice
+        digests[labels.name] = hashlib.sha256(digests.get(labels.name, b"") + labels.essence()).digest()
+    return digests
