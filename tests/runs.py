@@ -111,3 +111,9 @@ def inspect_data(config, notify):
     """What training says about its data before it starts."""
     with messages_to(notify):
         return TextDetection(config).prepare()
+
+
+def faulty(**variables):
+    """The environment of a `Command` whose system calls fail, as `faulty_disk/sitecustomize.py` describes."""
+    path = os.pathsep.join(map(str, (ROOT / "tests" / "faulty_disk", ROOT)))
+    return {"PYTHONPATH": path} | {name.upper(): str(value) for name, value in variables.items()}

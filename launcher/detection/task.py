@@ -32,6 +32,7 @@ from psenet.launcher.inference.runtimes import EagerNetwork
 from psenet.launcher.inference.thresholds import read_thresholds, write_thresholds
 from psenet.launcher.runs import best
 from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runs.folder import THRESHOLDS
 from psenet.launcher.runs.metrics import Row
 from psenet.launcher.runs.saved_model import SavedModel
 from psenet.models.families import family_of
@@ -192,7 +193,8 @@ class TextDetection(Task):
         tally = self._tally(evaluation, split, test_cfg, observe=reviewer.see)
         shares = evaluation.gather(reviewer.share())
         if leads and (split == "val" or not config.data.val):
-            write_review(evaluation.folder.review, reviewer.review(shares, records, split, evaluation.step))
+            path, review = evaluation.folder.review, reviewer.review(shares, records, split, evaluation.step)
+            evaluation.store(path.name, lambda: write_review(path, review))
             evaluation.show(map(draw_marks, reviewer.samples(shares, records)))
         explanation = explain(tally, test_cfg)
         return {**tally.counts.summary(), **stored, **({"explanation": explanation} if explanation else {})}
@@ -206,7 +208,8 @@ class TextDetection(Task):
         chosen = best_setting(swept, present)
         if evaluation.group.rank == 0:
             tuned_on = self._open("val").describe()
-            write_thresholds(evaluation.folder.path, evaluation.best.checksum, chosen._asdict(), tuned_on)
+            folder, checksum = evaluation.folder.path, evaluation.best.checksum
+            evaluation.store(THRESHOLDS, lambda: write_thresholds(folder, checksum, chosen._asdict(), tuned_on))
             if notice := edge_notice(swept, chosen):
                 _log.warning(notice)
         return {"event": "tune", "split": "val", **swept[chosen].summary(), **chosen._asdict()}

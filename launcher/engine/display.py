@@ -6,8 +6,7 @@ import datetime
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
@@ -17,12 +16,14 @@ from psenet.launcher.engine.evaluation import Evaluating
 from psenet.launcher.engine.job import Job, RowWritten
 from psenet.launcher.runs.metrics import Row, task_values
 from psenet.launcher.runtime.supervisor import StopRequested
+from psenet.system import files
 from psenet.system.logs import printable
 
 
 class Display:
     def __init__(self) -> None:
-        self._log: Path | None = None
+        #: It stays open, so that the last words go to this run's folder even if that has been moved.
+        self._log: BinaryIO | None = None
         self._steps: _LogLines | _Bar | None = None
 
     def __enter__(self) -> "Display":
@@ -30,6 +31,9 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+        if self._log:
+            with contextlib.suppress(OSError):
+                self._log.close()
 
     def close(self) -> None:
         steps, self._steps = self._steps, None
@@ -39,7 +43,12 @@ class Display:
 
     def begin(self, job: Job, describe: Callable[[Row], str]) -> None:
         """`describe` is the task's. From here on, every message also goes to the run's log."""
-        self._log, self._describe = job.folder.logs.absolute() / "supervisor.log", describe
+
+        def open_log() -> BinaryIO:
+            job.folder.logs.mkdir(exist_ok=True)
+            return files.open_log(job.folder.logs / "supervisor.log")
+
+        self._log, self._describe = files.retrying(job.folder.logs, open_log), describe
         self._steps = _Bar(job) if _on_terminal() else _LogLines(job, describe)
 
     def say(self, text: str) -> None:
@@ -49,8 +58,9 @@ class Display:
 
     def record(self, text: str) -> None:
         if self._log:
-            with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as file:
-                file.write(f"{time.strftime('%F %T')} {printable(text)}\n")
+            with contextlib.suppress(OSError):  # the text stays in the buffer, and goes with the next
+                self._log.write(f"{time.strftime('%F %T')} {printable(text)}\n".encode(errors="replace"))
+                self._log.flush()
 
     def show(self, event: Any) -> None:
         match event:

@@ -47,6 +47,8 @@ class Evaluation:
     load_batches: Callable[[], tuple[int, Iterable[tuple[Any, list[str]]]]]
     #: Takes JPEG files for the dashboards.
     show: Callable[[Iterable[bytes]], None]
+    #: Takes a file's name and a function that writes it, which is called again if the disk fails.
+    store: Callable[[str, Callable[[], object]], None]
     must_stop: Callable[[], bool]
     _stopped: bool = False
 

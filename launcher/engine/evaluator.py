@@ -22,6 +22,7 @@ from psenet.launcher.runs.metrics import Row, read_rows
 from psenet.launcher.runtime.link import Phase
 from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.models.weights.files import read_weights
+from psenet.system import files
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ class Evaluator:
         self._present_weights, self._must_stop = weights, must_stop
         self._leads, self._stopping = group.rank == 0, EarlyStopping(job.metric, job.options.patience)
         self.ended_early = job.ended_early
+        #: The best so far, whose weights may still be waiting for the disk.
+        self._best = self._read_best()
         for row in read_rows(job.folder.metrics) if self._leads and job.options.patience else ():
             self._stopping.update(row)
 
@@ -69,9 +72,11 @@ class Evaluator:
         values = self._evaluate("val", position, None)
         if values is not None:
             if job.val_fingerprint and self._has_metric(values):
-                self._recorder.finish_saving()  # best weights never lie in a folder that has no checkpoint
                 candidate = best.Best(position.step, job.metric, values[job.metric.lstrip("-")], job.val_fingerprint)
-                values["best"] = best.offer(job.folder.path, candidate, self._present_weights)
+                values["best"] = candidate.beats(self._best)
+                if values["best"]:
+                    self._best, weights = candidate, self._present_weights()
+                    self._recorder.store(best.WEIGHTS, lambda: best.save_best(job.folder.path, candidate, weights))
             if ends := self._stopping.update(values):
                 values["early_stop"] = True
             self._recorder.write(values.pop("event"), position, values)
@@ -79,10 +84,17 @@ class Evaluator:
 
     def _report(self, name: str, position: Position) -> None:
         """Any other evaluation is of what the run hands on: its best weights, where it keeps such."""
-        kept = best.read_best(self._job.folder.path) if self._leads and self._job.val_fingerprint else None
+        kept = self._read_best()
         fields = self._group.gather(kept and astuple(kept))[0]
         if (values := self._evaluate(name, position, fields and best.Best(*fields))) is not None:
             self._recorder.write(values.pop("event"), position, values)
+
+    def _read_best(self) -> best.Best | None:
+        if not (self._leads and self._job.val_fingerprint):
+            return None
+        self._recorder.finish_saving()
+        with self._recorder.waiting_for_disk(f"reading {best.WEIGHTS}"):
+            return files.retrying(self._job.folder.path, lambda: best.read_best(self._job.folder.path))
 
     def _evaluate(self, name: str, position: Position, kept: best.Best | None, is_trial: bool = False) -> Row | None:
         """Rank 0 gets the row's values."""
@@ -106,6 +118,7 @@ class Evaluator:
             load_model=load_model,
             load_batches=lambda: self._batches,
             show=functools.partial(self._recorder.keep_pictures, name, position.step),
+            store=self._recorder.store,
             must_stop=self._must_stop,
         )
         with paddle.no_grad():

@@ -1,7 +1,8 @@
 """What rank 0 writes to the run folder and reports. On other ranks all of this does nothing."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from psenet.launcher.engine.job import Job, RowWritten
@@ -12,6 +13,7 @@ from psenet.launcher.runs.metrics import MetricsLog
 from psenet.launcher.runs.saver import Saver
 from psenet.launcher.runtime.link import Finishing, Phase
 from psenet.launcher.runtime.process_group import ProcessGroup
+from psenet.system import files
 
 #: The most training time that a crash can cost.
 SAVE_SECONDS = 600
@@ -25,7 +27,8 @@ class Recorder:
         self._saved_at = time.monotonic()
         if not self._leads:
             return
-        self._metrics = MetricsLog(job.folder.metrics, job.start.step)
+        with self.waiting_for_disk("opening metrics.jsonl"):
+            self._metrics = files.retrying(job.folder.path, lambda: MetricsLog(job.folder.metrics, job.start.step))
         last_step, settings = job.start.step + job.start.steps_left(job.options.epoch), dict(flat_config(job.config))
         self._dashboards = Dashboards(job.folder, job.options.dashboards, last_step, job.lineage[-1], settings)
         if job.checkpoint:
@@ -38,9 +41,23 @@ class Recorder:
     def write(self, event: str, position: Position, values: dict[str, Any]) -> None:
         """A row's `epoch` is the one that its step belongs to, counted from 1 as in the log."""
         if self._leads:
-            self._saver.check()
             epoch = position.epoch + (position.iter > 0)
             self._append(position, {"event": event, "step": position.step, "epoch": epoch, **values})
+
+    def store(self, what: str, write: Callable[[], object]) -> None:
+        """Write a file of which only the latest version matters. If the disk fails, that happens later."""
+        with self.waiting_for_disk(f"saving {what}"):
+            self._saver.replace(what, write)
+
+    @contextlib.contextmanager
+    def waiting_for_disk(self, doing: str) -> Iterator[None]:
+        """Each file operation then counts as progress, so the watchdog takes only a disk that hangs for a stall."""
+        before = self._link.phase
+        phase = Phase(doing, starting=before.starting)
+        self._link.enter(phase)
+        with files.guarded(self._job.folder.path, lambda: self._link.send(phase)):
+            yield
+        self._link.enter(before)
 
     def keep_pictures(self, split: str, step: int, jpegs: Iterable[bytes]) -> None:
         if self._leads:
@@ -54,7 +71,6 @@ class Recorder:
     def save(self, position: Position, state: Callable[[], State]) -> None:
         if not self._leads:
             return
-        self._link.enter(Phase(f"saving step {position.step}"))
         manifest = Manifest(
             epoch=position.epoch,
             iter=position.iter,
@@ -64,23 +80,23 @@ class Recorder:
             data_fingerprint=self._job.plan.fingerprint,
             config=self._job.config,
         )
-        self._saver.wait()  # else two copies of the state would be in memory
-        self._metrics.sync()
-        self._saver.save(manifest, state())
+        with self.waiting_for_disk(f"saving step {position.step}"):
+            self._saver.settle()  # else two copies of the state would be in memory
+            self._saver.save(manifest, state(), before=self._metrics.sync)
         self._saved_at = time.monotonic()
 
     def finish_saving(self) -> None:
-        self._link.enter(Phase("finishing a save"))
-        self._saver.wait()
+        with self.waiting_for_disk("finishing a save"):
+            self._saver.wait()
 
     def close(self) -> None:
-        self.finish_saving()
         if self._leads:
+            self.finish_saving()
             self._link.enter(Phase("closing the dashboards", starting=True))
             self._dashboards.close()
 
     def _append(self, position: Position, row: dict[str, Any]) -> None:
         row["time"] = time.time()
-        self._metrics.append(row)
+        self._saver.append(lambda: self._metrics.append(row))
         self._dashboards.add(row)
         self._link.send(RowWritten(position, row))

@@ -19,17 +19,17 @@ _LASTING = (NonFiniteError, StorageError, DeviceMemoryError)
 def run_job(job: Job, supervisor: Supervisor, leader: Leader, max_restarts: int) -> Outcome:
     restarts = 0
     while True:
+        work = work_of(job)  # first, so that no node starts in a folder that is no longer the run's
         others = leader.agree(facts_of(job))
         try:
-            outcome: Outcome = supervisor.run(work_of(job), others, job.orders())[0]
+            outcome: Outcome = supervisor.run(work, others, job.orders())[0]
             return outcome
         except RunError as error:
             if isinstance(error, _LASTING) or supervisor.signals.received or not max_restarts:
                 raise
             step = job.start.step
             try:
-                newest = job.folder.newest()
-                job = job.starting_from(job.folder.restore(newest) if isinstance(newest, Checkpoint) else None)
+                job = files.retrying(job.folder.path, partial(_from_newest, job))
             except PSENetError as obstacle:
                 raise RunError(f"{obstacle}\nSo the run cannot restart after this:\n{error}") from None
             if job.start.step > step:
@@ -42,9 +42,13 @@ def run_job(job: Job, supervisor: Supervisor, leader: Leader, max_restarts: int)
             leader.say(f"{error}\nRestarting from step {job.start.step} (restart {restarts} of {max_restarts}).")
 
 
+def _from_newest(job: Job) -> Job:
+    newest = job.folder.newest()
+    return job.starting_from(job.folder.restore(newest) if isinstance(newest, Checkpoint) else None)
+
+
 def work_of(job: Job) -> Work:
-    with files.writing_to(job.folder.logs):
-        job.folder.logs.mkdir(parents=True, exist_ok=True)
+    files.retrying(job.folder.logs, lambda: job.folder.logs.mkdir(parents=True, exist_ok=True))
     return Work(partial(_train_rank, job), job.folder.logs, job.names_main)
 
 

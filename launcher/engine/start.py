@@ -95,7 +95,7 @@ class Destination:
             if found is None and folder.holds_run():
                 _log.info(f"{folder.path} has no checkpoint, since its run ended before the first save. Starting over.")
             return found
-        origin = RunFolder(self.resume).newest() if isinstance(self.resume, Path) else None
+        origin = RunFolder(self.resume).newest(load=True) if isinstance(self.resume, Path) else None
         if self.overwrite or not folder.holds_run():
             return origin
         if origin is None:

@@ -1,16 +1,24 @@
-"""`best.pdparams`, with `best.json` to say how good it is and on which validation data."""
+"""`best.pdparams`, with `best.json` to say how good it is and on which validation data.
 
+Two files cannot be replaced at once. So the new record first waits under another name, and whichever of the two
+records has the checksum of the weights is the true one.
+"""
+
+import contextlib
 import json
 import math
-from collections.abc import Callable, Mapping
+import os
+import shutil
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from psenet.launcher.runs.checkpoint import FORMAT_VERSION, Arrays, Damaged, read_versioned_json, save_arrays
 from psenet.system import files
 
 WEIGHTS, RECORD = "best.pdparams", "best.json"
+NEXT_WEIGHTS, NEXT_RECORD = ".next-best.pdparams", ".next-best.json"
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,10 @@ class Best:
         """Higher is better. A tie goes to the later weights, which have trained longer."""
         return merit({self.metric.lstrip("-"): self.value}, self.metric), self.step
 
+    def beats(self, kept: "Best | None") -> bool:
+        is_rival = kept is not None and kept.val_fingerprint == self.val_fingerprint
+        return not math.isnan(self.value) and not (kept and is_rival and kept.rank > self.rank)
+
 
 def merit(values: Mapping[str, Any], metric: str) -> float:
     """The metric's value, turned so that higher is better. One that is missing or NaN is the worst."""
@@ -35,47 +47,80 @@ def merit(values: Mapping[str, Any], metric: str) -> float:
     return -math.inf if math.isnan(value) else -value if metric.startswith("-") else value
 
 
+@contextlib.contextmanager
+def open_best(folder: Path) -> Iterator[tuple[Best | None, BinaryIO | None]]:
+    """The weights' file, if there is one, and its record, if one belongs to it. A live run may be replacing both."""
+    while True:
+        try:
+            file = (folder / WEIGHTS).open("rb")
+        except (FileNotFoundError, NotADirectoryError):
+            break
+        with file:
+            records = [_read_record(folder / name) for name in (NEXT_RECORD, RECORD)]  # in the order of the rename
+            if (folder / WEIGHTS).exists() and os.path.samestat(os.fstat(file.fileno()), (folder / WEIGHTS).stat()):
+                checksum = files.checksum_of(file)
+                yield next((best for best in records if best and best.checksum == checksum), None), file
+                return
+    yield None, None
+
+
 def read_best(folder: Path) -> Best | None:
-    """None unless the record and the weights are both there and belong together."""
-    try:
-        content = read_versioned_json(folder / RECORD)
-        metric, value = (content["metric"], content["value"]) if "metric" in content else ("hmean", content["hmean"])
-        best = Best(int(content["step"]), str(metric), float(value), content["val_fingerprint"], content["checksum"])
-        return best if files.checksum(folder / WEIGHTS) == best.checksum else None
-    except (Damaged, KeyError, TypeError, ValueError, OSError):
-        return None
+    """None unless the record and the weights belong together. A failing disk raises, lest good weights be replaced."""
+    with open_best(folder) as (best, _):
+        return best
 
 
-def offer(folder: Path, candidate: Best, weights: Callable[[], Arrays]) -> bool:
-    """Keep these weights unless better ones are kept."""
-    best = read_best(folder)
-    if math.isnan(candidate.value) or (
-        best and best.val_fingerprint == candidate.val_fingerprint and best.rank > candidate.rank
-    ):
-        return False
+def save_best(folder: Path, best: Best, weights: Arrays) -> None:
     with files.writing_to(folder):
-        arrays = weights()
-        files.require_space(folder, sum(array.nbytes for array in arrays.values()))
-        best = replace(candidate, checksum=save_arrays(folder / WEIGHTS, arrays))
-        content = {best.metric.lstrip("-"): best.value, "format_version": FORMAT_VERSION, **asdict(best)}
-        files.save_text(folder / RECORD, json.dumps(content, indent=1))
-    return True
+        _finish_saving(folder)
+        files.require_space(folder, sum(array.nbytes for array in weights.values()))
+        _publish(folder, replace(best, checksum=save_arrays(folder / NEXT_WEIGHTS, weights)))
 
 
 def set_aside_unless(folder: Path, val_fingerprint: str | None) -> str | None:
     """Rename best weights that the coming steps cannot be compared with, lest they pass for the run's model."""
-    best = read_best(folder)
-    if best is None or best.val_fingerprint == val_fingerprint:
-        return None
-    name = f"best_step{best.step}.pdparams"
     with files.writing_to(folder):
+        _finish_saving(folder)
+        best = read_best(folder)
+        if best is None or best.val_fingerprint == val_fingerprint:
+            return None
+        name = f"best_step{best.step}.pdparams"
         files.rename(folder / WEIGHTS, folder / name)
-        (folder / RECORD).unlink()
+        files.remove(folder / RECORD)
     return name
 
 
 def copy_best(source: Path, target: Path) -> None:
-    if read_best(source):
-        with files.writing_to(target):
-            for name in (WEIGHTS, RECORD):
-                files.copy(source / name, target / name)
+    with files.writing_to(target), open_best(source) as (best, file):
+        if best and file:
+            with files.replacing(target / NEXT_WEIGHTS) as copy:
+                shutil.copyfileobj(file, copy)
+            _publish(target, best)
+
+
+def _read_record(path: Path) -> Best | None:
+    try:
+        content = read_versioned_json(path)
+        metric, value = (content["metric"], content["value"]) if "metric" in content else ("hmean", content["hmean"])
+        return Best(int(content["step"]), str(metric), float(value), content["val_fingerprint"], content["checksum"])
+    except (Damaged, KeyError, TypeError, ValueError) as fault:
+        if isinstance(cause := fault.__cause__, OSError) and not isinstance(cause, FileNotFoundError):
+            raise cause from None
+        return None
+
+
+def _publish(folder: Path, best: Best) -> None:
+    content = {best.metric.lstrip("-"): best.value, "format_version": FORMAT_VERSION, **asdict(best)}
+    files.save_text(folder / NEXT_RECORD, json.dumps(content, indent=1))
+    files.sync_folder(folder)
+    files.rename(folder / NEXT_WEIGHTS, folder / WEIGHTS)
+    files.rename(folder / NEXT_RECORD, folder / RECORD)
+    files.sync_folder(folder)
+
+
+def _finish_saving(folder: Path) -> None:
+    """Complete or undo a save that a kill or a failure cut short."""
+    if (waiting := _read_record(folder / NEXT_RECORD)) and waiting == read_best(folder):
+        files.rename(folder / NEXT_RECORD, folder / RECORD)
+    for name in (NEXT_RECORD, NEXT_WEIGHTS):
+        files.remove(folder / name)

@@ -1,10 +1,11 @@
 """One checkpoint: three files in a folder, of which `checkpoint.json` vouches for the other two."""
 
+import contextlib
 import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -66,22 +67,33 @@ class Manifest:
 class Checkpoint:
     folder: Path
     manifest: Manifest
+    #: Where it was read along with the checksums, since a live run may prune the files at any time.
+    state: State | None = field(default=None, compare=False, repr=False)
 
     @property
     def run_id(self) -> str:
         return self.manifest.lineage[-1]
 
-    def verify(self) -> None:
-        for name, expected in (self.manifest.checksums or {}).items():
+    def verify(self, load: bool = False) -> "Checkpoint":
+        """With `load`, the result holds the very state that was verified."""
+        path = self.folder
+        with contextlib.ExitStack() as stack:
             try:
-                intact = files.checksum(self.folder / name) == expected
+                opened = {}
+                for name in (WEIGHTS, OPTIMIZER):  # both at once, before the slow part
+                    opened[name] = stack.enter_context((path := self.folder / name).open("rb"))
+                for name, file in opened.items():
+                    path = self.folder / name
+                    if self.manifest.checksums and files.checksum_of(file) != self.manifest.checksums.get(name):
+                        raise Damaged(f"{path} is damaged: it does not match its checksum")
             except OSError as error:
-                raise Damaged(f"{self.folder / name} cannot be read ({error.strerror})") from error
-            if not intact:
-                raise Damaged(f"{self.folder / name} is damaged: it does not match its checksum")
+                raise Damaged(f"{path} cannot be read ({error.strerror})") from error
+            if not load:
+                return self
+            return replace(self, state=State(*(read_weights(self.folder / name, opened[name]) for name in opened)))
 
     def read(self) -> State:
-        return State(read_weights(self.folder / WEIGHTS), read_weights(self.folder / OPTIMIZER))
+        return self.state or State(read_weights(self.folder / WEIGHTS), read_weights(self.folder / OPTIMIZER))
 
 
 class _Hashing:
@@ -142,7 +154,7 @@ def parse_manifest(content: dict[str, Any], path: Path) -> Manifest:
 
 
 def _manifest_values(content: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: content.get(field.name) for field in fields(Manifest)}
+    return {each.name: content.get(each.name) for each in fields(Manifest)}
 
 
 def json_digest(content: object) -> str:
@@ -169,11 +181,12 @@ class OriginalCheckpoint:
     def run_id(self) -> str:
         return files.checksum(self.folder / WEIGHTS)[:32]
 
-    def verify(self) -> None:
+    def verify(self, load: bool = False) -> "OriginalCheckpoint":
         try:
             self.read()
         except CheckpointError as error:
             raise Damaged(str(error).rstrip(".")) from error
+        return self
 
     def read(self) -> State:
         return self._state

@@ -24,7 +24,7 @@ from typing import Any, Protocol
 import numpy as np
 from PIL import Image
 
-from psenet.errors import ConfigError
+from psenet.errors import ConfigError, StorageError
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.metrics import Row, read_rows, task_values
 from psenet.system import files
@@ -55,7 +55,7 @@ class _Writer(Protocol):
 
 
 class Dashboards:
-    """Never raises: a dashboard that fails is reported once and dropped."""
+    """A dashboard that fails is reported once and dropped. Only the loss of the run folder raises."""
 
     def __init__(
         self, folder: RunFolder, names: Collection[str], last_step: int, run_id: str, settings: Mapping[str, Any]
@@ -71,7 +71,7 @@ class Dashboards:
         self._writers: dict[str, _Writer] = {}
         for old in (*folder.dashboards.glob("events.out.*"), *folder.dashboards.glob("vdlrecords.*")):
             with contextlib.suppress(OSError):  # on Windows, while a viewer has it open
-                old.unlink()
+                files.remove(old)
         openers: dict[str, Callable[[], _Writer]] = {
             "tensorboard": lambda: _TensorBoard(folder.dashboards),
             "visualdl": lambda: _VisualDL(folder.dashboards),
@@ -120,7 +120,12 @@ class Dashboards:
     @contextlib.contextmanager
     def _dropping_on_failure(self, *names: str) -> Iterator[None]:
         try:
+            if names:
+                with contextlib.suppress(OSError):
+                    files.ask_guards(self._samples)
             yield
+        except StorageError:
+            raise
         except Exception as error:  # such as a library that does not fit the installed protobuf
             for name in names:
                 self._writers.pop(name, None)
@@ -230,6 +235,7 @@ class _MLflow:
         self._send_settings(client, run)
         sent = {(key, point.step) for key in run.data.metrics for point in client.get_metric_history(ours, key)}
         while True:
+            files.ask_guards(self._folder.dashboards)
             status = self._final_status  # read first: once it is set, no more rows come
             while count := min(len(self._unsent), self._BATCH):
                 batch = [self._unsent[index] for index in range(count)]
@@ -243,6 +249,7 @@ class _MLflow:
             self._pause()
 
     def _open_run(self) -> tuple[Any, Any]:
+        files.ask_guards(self._folder.dashboards)
         client = self._mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or self._local_store())
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "psenet"
         found = client.get_experiment_by_name(name)

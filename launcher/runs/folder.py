@@ -2,9 +2,8 @@
 
 import contextlib
 import logging
-import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from psenet.errors import CheckpointError
@@ -40,6 +39,10 @@ LAST_EPOCHS = 100
 
 def keeps_weights_of(epoch: int, epochs: int) -> bool:
     return epoch % 10 == 0 and epoch > max(0, epochs - LAST_EPOCHS)
+
+
+def keeps_weights(manifest: Manifest) -> bool:
+    return manifest.iter == 0 and keeps_weights_of(manifest.epoch, manifest.config["train_cfg"]["epoch"])
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,37 @@ class RunFolder:
             return parse_manifest(read_versioned_json(self.path / MANIFEST), self.path).lineage[-1]
         return None
 
-    def newest(self) -> Checkpoint | OriginalCheckpoint | None:
-        """The newest intact checkpoint, or None if there never was one. Nothing is changed."""
+    def newest(self, load: bool = False) -> Checkpoint | OriginalCheckpoint | None:
+        """The newest intact checkpoint, or None if there never was one. Nothing is changed.
+
+        Whoever wants the state of a run that may be live must `load` it here, since its files will be pruned.
+        """
+        while True:
+            before = self._version()
+            found, faults = self._search(load)
+            if not faults or self._version() == before:  # else a save got in the way, which is no damage
+                break
+        report = "".join(f"{fault}.\n" for fault in faults)
+        if faults and not found:
+            raise CheckpointError(
+                f"{report}{self.path}: no intact checkpoint is left. "
+                "Nothing was deleted. Restore the files from a copy, or start again with --overwrite."
+            )
+        if faults and found:
+            _log.warning(f"{report}Using {found.folder} instead.")
+        return found and (self._twin(found) or found)
+
+    def _version(self) -> list[tuple[Path, int, int]]:
+        """It changes with each rename of a save."""
+        version = []
+        for path in (*(self.path / name for name in FILES), *self.steps()):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                version.append((path, status.st_ino, status.st_mtime_ns))
+        return version
+
+    def _search(self, load: bool) -> tuple[Checkpoint | OriginalCheckpoint | None, list[str]]:
+        """The newest intact checkpoint, and the faults that were met on the way to it."""
         candidates: list[Checkpoint | OriginalCheckpoint] = []
         faults: list[str] = []
         for folder in self._checkpoint_folders():
@@ -128,19 +160,10 @@ class RunFolder:
             )
         for candidate in sorted(candidates, key=self._age, reverse=True):
             try:
-                candidate.verify()
+                return candidate.verify(load), faults
             except Damaged as fault:
                 faults.append(str(fault))
-                continue
-            if faults:
-                _log.warning("".join(f"{fault}.\n" for fault in faults) + f"Using {candidate.folder} instead.")
-            return self._twin(candidate) or candidate
-        if faults:
-            raise CheckpointError(
-                "".join(f"{fault}.\n" for fault in faults) + f"{self.path}: no intact checkpoint is left. "
-                "Nothing was deleted. Restore the files from a copy, or start again with --overwrite."
-            )
-        return None
+        return None, faults
 
     def save(self, manifest: Manifest, state: State, previous: Path | None) -> Checkpoint:
         """Add a generation and publish it. Of the others only `previous`, which is known to be good, stays."""
@@ -151,7 +174,7 @@ class RunFolder:
                 manifest = write_checkpoint(partial, manifest, state)
             checkpoint = Checkpoint(target, manifest)
             self._publish(checkpoint)
-            self.initial_weights.unlink(missing_ok=True)
+            files.remove(self.initial_weights)
             for generation in self.steps():
                 if generation not in (target, previous):
                     self._discard(generation)
@@ -200,18 +223,20 @@ class RunFolder:
         """Remove what a run has written, and nothing else."""
         with files.writing_to(self.path):
             for path in (*(self.path / name for name in reversed(FILES)), *self.kept_weights()):
-                path.unlink(missing_ok=True)
+                files.remove(path)
             for path in (
                 self.metrics,
                 self.review,
                 self.report,
                 self.initial_weights,
                 self.path / THRESHOLDS,
+                self.path / best.NEXT_WEIGHTS,
+                self.path / best.NEXT_RECORD,
                 self.path / INPUTS,
                 *self.logs.glob("rank*.log"),
             ):
-                path.unlink(missing_ok=True)
-            shutil.rmtree(self.dashboards, ignore_errors=True)
+                files.remove(path)
+            files.remove_folder(self.dashboards)
             remove_records(self.path)
             for generation in (*self._checkpoint_folders(), *self.generations.glob("kept-*")):
                 self._discard(generation)
@@ -219,7 +244,7 @@ class RunFolder:
     def _publish(self, checkpoint: Checkpoint) -> None:
         manifest = checkpoint.manifest
         with files.writing_to(self.path):
-            if manifest.iter == 0 and keeps_weights_of(manifest.epoch, manifest.config["train_cfg"]["epoch"]):
+            if keeps_weights(manifest):
                 files.link_or_copy(checkpoint.folder / WEIGHTS, self.path / f"checkpoint_{manifest.epoch}ep.pdparams")
             for name in FILES:  # the JSON comes last
                 files.link_or_copy(checkpoint.folder / name, self.path / name)
@@ -242,7 +267,7 @@ class RunFolder:
         """The generation that equals the published files. Unlike them, it stays as it is while a run goes on."""
         if not isinstance(published, Checkpoint) or published.folder != self.path:
             return None
-        twin = Checkpoint(self._generation(published.manifest), published.manifest)
+        twin = replace(published, folder=self._generation(published.manifest))
         try:
             if not all((twin.folder / name).samefile(self.path / name) for name in FILES):
                 twin.verify()
@@ -255,8 +280,9 @@ class RunFolder:
     def _building(self, target: Path) -> Iterator[Path]:
         """A folder that takes the place of `target` once it is whole."""
         partial = self.generations / f"new{files.PARTIAL}"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        files.remove_folder(partial)
+        self.generations.mkdir(exist_ok=True)
+        partial.mkdir()
         try:
             yield partial
             files.sync_folder(partial)
@@ -265,11 +291,11 @@ class RunFolder:
             files.rename(partial, target)
             files.sync_folder(self.generations)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            files.remove_folder(partial)
 
     def _discard(self, generation: Path) -> None:
         """Rename first, so that a kill cannot leave half a generation to be reported as damage."""
         doomed = self.generations / f"old{files.PARTIAL}"
-        shutil.rmtree(doomed, ignore_errors=True)
+        files.remove_folder(doomed)
         files.rename(generation, doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+        files.remove_folder(doomed)

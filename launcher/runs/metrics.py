@@ -44,21 +44,31 @@ def copy_rows(source: Path, target: Path, last_step: int) -> None:
 
 
 class MetricsLog:
+    """A call that has failed can be made again: it writes the same bytes to the same place."""
+
     def __init__(self, path: Path, step: int) -> None:
         """Continue the file after `step`."""
         copy_rows(path, path, step)
-        self._path = path
-        with files.writing_to(path):
-            self._file = path.open("ab", buffering=0)
+        self._path, self._synced_size = path, path.stat().st_size
+        self._unsynced = bytearray()
 
     def append(self, row: Row) -> None:
-        with files.writing_to(self._path):
-            self._file.write(_encode(row))
+        line = _encode(row)
+        with files.writing_to(self._path), self._path.open("r+b") as file:
+            file.seek(self._synced_size + len(self._unsynced))
+            file.write(line)
+        self._unsynced += line
 
     def sync(self) -> None:
         """Call this before a checkpoint, which must not outlast the rows that lead up to it."""
-        with files.writing_to(self._path):
-            os.fsync(self._file.fileno())
+        with files.writing_to(self._path), self._path.open("r+b") as file:
+            # Written again, since the system may drop what it once failed to flush, and report that only once.
+            file.seek(self._synced_size)
+            file.write(self._unsynced)
+            file.flush()
+            os.fsync(file.fileno())
+        self._synced_size += len(self._unsynced)
+        self._unsynced.clear()
 
 
 def _encode(row: Row) -> bytes:

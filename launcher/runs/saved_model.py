@@ -33,20 +33,34 @@ def open_model(path: Path) -> SavedModel:
     """A weights file, or a run folder's best weights, else its latest."""
     if not path.exists():
         raise CheckpointError(f"{path}: no such file or folder. {_REMEDY}")
-    if path.is_file():
-        config = _config_beside(path)
-        return SavedModel(read_weights(path), path, config, files.checksum(path), path.parent if config else None)
-    newest = RunFolder(path).newest()
-    if newest is None:
-        raise CheckpointError(f"{path}: there is no {MANIFEST} in that folder. {_REMEDY}")
-    manifest = newest.manifest if isinstance(newest, Checkpoint) else None
-    config = manifest.config if manifest else None
-    if (file := path / best.WEIGHTS).exists():
-        record = best.read_best(path)
-        if record or not (path / best.RECORD).exists():
-            weights = read_weights(file)
-            return SavedModel(weights, file, config, record.checksum if record else files.checksum(file), path)
-        _log.warning(f"{file} does not match its checksum in {best.RECORD}. Using the latest weights.")
+    try:
+        return _open_file(path) if path.is_file() else _open_run(path)
+    except OSError as error:
+        raise CheckpointError(
+            f"{error.filename or path} cannot be read ({error.strerror}). Check its permissions and its disk."
+        ) from error
+
+
+def _open_file(path: Path) -> SavedModel:
+    config = _config_beside(path)
+    with path.open("rb") as file:
+        checksum = files.checksum_of(file)
+        return SavedModel(read_weights(path, file), path, config, checksum, path.parent if config else None)
+
+
+def _open_run(path: Path) -> SavedModel:
+    with best.open_best(path) as (record, file):
+        if file and not record and (path / best.RECORD).exists():
+            _log.warning(f"{file.name} does not match its checksum in {best.RECORD}. Using the latest weights.")
+            file = None
+        newest = RunFolder(path).newest(load=file is None)
+        if newest is None:
+            raise CheckpointError(f"{path}: there is no {MANIFEST} in that folder. {_REMEDY}")
+        manifest = newest.manifest if isinstance(newest, Checkpoint) else None
+        config = manifest.config if manifest else None
+        if file:
+            checksum = record.checksum if record else files.checksum_of(file)
+            return SavedModel(read_weights(path / best.WEIGHTS, file), path / best.WEIGHTS, config, checksum, path)
     state = newest.read()
     name = OPTIMIZER if any(key.endswith("/ema") for key in state.optimizer) else WEIGHTS
     checksum = manifest.checksums[name] if manifest and manifest.checksums else files.checksum(newest.folder / name)

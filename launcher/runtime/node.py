@@ -28,7 +28,7 @@ from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle, paddle_settings, temporary_environment
 from psenet.launcher.runtime.link import STARTING, Cause, Failure, Phase, Request, Result
 from psenet.launcher.runtime.rank import Briefing, rank_log, run_rank
-from psenet.system import processes, shared_memory
+from psenet.system import files, processes, shared_memory
 
 #: All descendants inherit this variable, by which they are found even once their parent has died.
 _TAG = "PSENET_ATTEMPT"
@@ -73,6 +73,7 @@ class LocalNode:
             placement=self._placement,
             first_rank=self.ranks[0],
             logs=self._work.logs,
+            guards=list(files.guards),
             store=store,
         )
         arguments = (briefing, [theirs for _, theirs in pipes])
@@ -179,8 +180,8 @@ class LocalNode:
         return Failure(Cause.CRASH, text)
 
     def _dump_stacks(self, process: psutil.Process, who: str, log: Path) -> None:
-        with log.open("a", encoding="utf-8") as file:
-            file.write(f"\n{time.strftime('%F %T')} Python stack of {who} process {process.pid}:\n")
+        with files.open_log(log) as file:
+            file.write(f"\n{time.strftime('%F %T')} Python stack of {who} process {process.pid}:\n".encode())
         size, deadline = log.stat().st_size, time.monotonic() + 0.5
         if sys.platform == "win32":
             self.tell(Request.DUMP_STACKS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import io
 import os
 import pickle
 import signal
@@ -9,15 +10,16 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.launcher.runtime.link import Link, Log, Request, Result
-from psenet.system import processes, shared_memory
+from psenet.system import files, processes, shared_memory
 from psenet.system.logs import messages_to
 
 
@@ -30,6 +32,8 @@ class Briefing:
     first_rank: int
     #: Where ranks write what they print. None leaves it on the terminal.
     logs: Path | None
+    #: The parent's, so that ranks too write only to a folder that is still the run's.
+    guards: list[tuple[Path, Callable[[], None]]]
     #: Where rank 0's store will listen.
     store: tuple[str, int]
 
@@ -49,6 +53,7 @@ def run_rank(briefing: Briefing, connections: Sequence[Connection]) -> None:
     listener = threading.Thread(target=_obey, args=(connection, link), name="link", daemon=True)
     listener.start()
     try:
+        files.guards.extend(briefing.guards)
         if briefing.logs:
             _write_output_to(rank_log(briefing.logs, link.rank))
         import_paddle()
@@ -102,16 +107,27 @@ def _find_peers(rank: int, briefing: Briefing) -> None:
         time.sleep(0.02)
 
 
+class _LossyFile(io.FileIO):
+    """A `print` in the user's code must not fail with the disk."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
 def _write_output_to(path: Path) -> None:
     """Send all that this process and its children print, from C++ too, to the end of a file."""
-    with contextlib.suppress(OSError), path.open("ab") as file:  # a full disk is reported by whoever saves
+    with contextlib.suppress(OSError), files.open_log(path) as file:  # a full disk is reported by whoever saves
         for descriptor, name in enumerate(("stdout", "stderr"), 1):
             if getattr(sys, f"__{name}__") is None and not os.get_inheritable(descriptor):
                 continue  # the process began without that stream, and the descriptor has found another use
             _flush()
             os.dup2(file.fileno(), descriptor)
             # A new object, since that of a Windows console cannot write to a file.
-            setattr(sys, name, open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False))  # noqa: SIM115
+            stream = io.BufferedWriter(_LossyFile(descriptor, "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(stream, "utf-8", "backslashreplace", line_buffering=True))
     faulthandler.enable(file=2)
     processes.dump_stacks_on_request()
 

@@ -25,6 +25,7 @@ from psenet.launcher.runtime.link import (
 from psenet.launcher.runtime.node import LocalNode, Work
 from psenet.launcher.runtime.rendezvous import RemoteNode, interface_towards
 from psenet.launcher.runtime.signals import StopSignals
+from psenet.system import files
 
 _log = logging.getLogger(__name__)
 
@@ -178,7 +179,7 @@ class _Attempt:
         suspended = {rank: who for node in self._nodes for rank, who in node.inspect().items() if rank in phases}
         if self._logs:
             lines.append(f"The Python stack of each process is at the end of its log in {self._logs}.")
-            with contextlib.suppress(OSError), (self._logs / "supervisor.log").open("ab") as file:
+            with contextlib.suppress(OSError), files.open_log(self._logs / "supervisor.log") as file:
                 faulthandler.dump_traceback(file)
         stuck = suspended.keys() or [rank for rank, phase in phases.items() if not phase.waiting_for_peers] or phases
         lines += [f"{self._name(rank)} is {phase.doing}." for rank, phase in phases.items() if rank not in stuck]

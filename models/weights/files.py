@@ -4,6 +4,7 @@
 """
 
 import codecs
+import contextlib
 import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -16,10 +17,10 @@ import safetensors.numpy
 from psenet.errors import CheckpointError
 
 
-def read_pickle(path: Path) -> dict[str, Any]:
+def read_pickle(path: Path, opened: BinaryIO | None = None) -> dict[str, Any]:
     """Read a `.pdparams` or `.pdopt` file. Its tensors become arrays, and the rest stays as it was saved."""
     try:
-        with path.open("rb") as stream:
+        with contextlib.nullcontext(opened) if opened else path.open("rb") as stream:
             content = _plain(_ArrayUnpickler(stream).load())
     except _Refused as error:
         raise CheckpointError(
@@ -36,10 +37,10 @@ def read_pickle(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: Path) -> dict[str, np.ndarray]:
-    """Read the arrays of a `.pdparams` or `.safetensors` file."""
+def read_weights(path: Path, opened: BinaryIO | None = None) -> dict[str, np.ndarray]:
+    """Read the arrays of a `.pdparams` or `.safetensors` file, which the caller may have `opened`."""
     if path.suffix != ".safetensors":
-        return {key: value for key, value in read_pickle(path).items() if isinstance(value, np.ndarray)}
+        return {key: value for key, value in read_pickle(path, opened).items() if isinstance(value, np.ndarray)}
     try:
         return safetensors.numpy.load_file(path)
     except (OSError, TypeError, safetensors.SafetensorError) as error:  # TypeError: a type that NumPy lacks

@@ -1,62 +1,235 @@
-"""One run to a folder. The operating system holds the lock, so it ends with its process."""
+"""One run to a folder, on any file system.
+
+The operating system's lock refuses a second run at once, but many cluster mounts have none, or keep it to one host.
+So a run also holds a lease: it names itself in `.lock-holder`, and touches that file as a heartbeat. Before each
+write it checks that the file still names it. That stops a run whose folder was moved or deleted, and one that
+was suspended until another took over.
+"""
 
 import contextlib
+import errno
+import json
+import logging
 import os
 import shlex
 import socket
 import sys
+import threading
 import time
+import uuid
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import filelock
+import psutil
 
-from psenet.errors import CheckpointError, StorageError
+from psenet.errors import CheckpointError, PSENetError, StorageError
 from psenet.system import files
+
+_log = logging.getLogger(__name__)
+
+LOCK, HOLDER = ".lock", ".lock-holder"
+#: How long a run on another host must be silent to count as dead.
+LEASE_SECONDS = 30.0
+_BEATS_PER_LEASE = 15
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
+
+
+@dataclass(frozen=True)
+class _Holder:
+    token: str
+    #: Where `pid` has its meaning.
+    host: str
+    pid: int
+    started: float
+    #: Whether it has the operating system's lock.
+    has_lock: bool
+    #: The folder's, by which a copy is told from it.
+    inode: int
+    introduction: str
+
+    @staticmethod
+    def of_this_process(folder: Path, has_lock: bool) -> "_Holder":
+        command = shlex.join(sys.argv).encode(errors="backslashreplace").decode()
+        text = f"process {os.getpid()} on {socket.gethostname()}, since {time.strftime('%F %T')} ({command})"
+        started = _started(psutil.Process())
+        return _Holder(uuid.uuid4().hex, _host(), os.getpid(), started, has_lock, folder.stat().st_ino, text)
+
+    @staticmethod
+    def read(folder: Path) -> "_Holder | None":
+        try:
+            return _Holder(**json.loads((folder / HOLDER).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+            return None
+
+    def is_alive(self) -> bool:
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() != psutil.STATUS_ZOMBIE and abs(_started(process) - self.started) < 2
+        except psutil.NoSuchProcess:
+            return False
+
+
+@dataclass(frozen=True)
+class _Lease:
+    """A guard for `files`. It can be pickled, so ranks write under their parent's lease."""
+
+    folder: Path
+    token: str
+
+    def holds(self) -> bool:
+        holder = _Holder.read(self.folder)
+        return holder is not None and holder.token == self.token
+
+    def __call__(self) -> None:
+        if not self.holds():
+            raise StorageError(f"{self.folder} is no longer this run's folder, so the run has stopped.") from None
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """A folder that is made for the lock, and gets nothing else, goes away with it."""
-    folder = folder.absolute()
+    folder = Path(os.path.abspath(folder))
     made = [path for path in (folder, *folder.parents) if not path.exists()]
-    # Windows lets nobody else read a locked file, so the holder's name has a file of its own.
-    lock, holder = filelock.FileLock(folder / ".lock"), folder / ".lock-holder"
-    try:
-        with files.writing_to(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            _acquire(lock, holder)
-            files.save_text(holder, _introduction())
-    except StorageError as error:
-        lock.release()
-        raise CheckpointError(str(error)) from error
+    with contextlib.ExitStack() as stack:
+        try:
+            with files.writing_to(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context((folder / LOCK).open("ab"))
+                lease = _take_lease(folder, _lock(lock.fileno(), folder))
+                handle = None
+                if sys.platform != "win32":  # which lets nobody move or delete a folder with an open file in it
+                    stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+        except StorageError as error:
+            raise CheckpointError(str(error)) from error
+        try:
+            with _heartbeat(lease, handle), files.guarded(folder, lease):
+                yield
+        except (PSENetError, OSError):
+            if loss := _loss(lease, handle):  # whatever failed, this is why
+                raise StorageError(loss) from None
+            raise
+        finally:
+            with contextlib.suppress(OSError):
+                if lease.holds():
+                    (folder / HOLDER).unlink()
+                    lock.close()
+                    if made and os.listdir(folder) == [LOCK]:
+                        (folder / LOCK).unlink()
+                        for path in made:
+                            path.rmdir()
+                elif handle is not None:
+                    with open(os.open(HOLDER, os.O_RDONLY, dir_fd=handle), "rb") as moved:
+                        if lease.token.encode() in moved.read():
+                            os.unlink(HOLDER, dir_fd=handle)
+
+
+def _lock(descriptor: int, folder: Path) -> bool:
+    """False where there are no locks. `filelock` would there fall back to a file that outlasts a killed run."""
+    for _ in range(20):  # a run that was just killed needs a moment to let go
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.05)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            return False
+    raise _in_use(folder)
+
+
+def _take_lease(folder: Path, has_lock: bool) -> _Lease:
+    ours, other = _Holder.of_this_process(folder, has_lock), _Holder.read(folder)
+    if other and other.host != ours.host:
+        _outwait(folder, other)
+    elif other and not (has_lock and other.has_lock) and other.inode == ours.inode and other.is_alive():
+        raise _in_use(folder)
+    files.save_text(folder / HOLDER, json.dumps(asdict(ours)), contested=True)
+    if not has_lock or (other and other.host != ours.host):
+        time.sleep(0.5)  # of two that start together, the last to write wins
+    if not (lease := _Lease(folder, ours.token)).holds():
+        raise _in_use(folder)
+    return lease
+
+
+def _outwait(folder: Path, other: _Holder) -> None:
+    """Hosts' clocks differ, so only a change of the file's time counts, and not its age."""
+
+    def beat() -> int:
+        with (folder / HOLDER).open("rb") as file:  # opening it makes NFS ask the server
+            return os.fstat(file.fileno()).st_mtime_ns
+
+    _log.warning(
+        f"{folder} was last used by {other.introduction}. "
+        f"Waiting up to {LEASE_SECONDS:g} s to see if that run is alive."
+    )
+    with contextlib.suppress(FileNotFoundError):  # it has ended meanwhile
+        first, deadline = beat(), time.monotonic() + LEASE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            if beat() != first:
+                raise _in_use(folder)
+
+
+@contextlib.contextmanager
+def _heartbeat(lease: _Lease, handle: int | None) -> Iterator[None]:
+    def beat() -> None:
+        while not ended.wait(LEASE_SECONDS / _BEATS_PER_LEASE):
+            with contextlib.suppress(OSError):
+                os.utime(lease.folder / HOLDER if handle is None else HOLDER, dir_fd=handle)
+
+    ended = threading.Event()
+    threading.Thread(target=beat, name="heartbeat", daemon=True).start()
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):
-            holder.unlink()
-        lock.release()
-        with contextlib.suppress(OSError):
-            if made and set(os.listdir(folder)) <= {".lock"}:
-                (folder / ".lock").unlink(missing_ok=True)
-                for path in made:
-                    path.rmdir()
+        ended.set()
 
 
-def _acquire(lock: filelock.BaseFileLock, holder: Path) -> None:
-    try:
-        lock.acquire(timeout=1)  # a run that was just killed needs a moment to let go
-    except filelock.Timeout:
-        who = "another process"
-        with contextlib.suppress(OSError):
-            who = holder.read_text(encoding="utf-8", errors="replace")
-        raise CheckpointError(
-            f"{holder.parent} is in use by {who}. Stop that run, or choose another folder with --checkpoint."
-        ) from None
-    except NotImplementedError:
-        pass  # some cluster file systems are mounted without locks, and training must still work there
+def _loss(lease: _Lease, handle: int | None) -> str | None:
+    """What has become of the folder, unless it is still ours or cannot be read."""
+    folder = lease.folder
+    with contextlib.suppress(OSError):
+        if lease.holds():
+            return None
+        ours = None if handle is None else os.fstat(handle)
+        if ours and not ours.st_nlink:
+            return f"{folder} was deleted while the run was training, and its checkpoints with it. The run has stopped."
+        if ours and not (folder.exists() and os.path.samestat(ours, folder.stat())):
+            link = Path(f"/proc/self/fd/{handle}")
+            place = shlex.quote(os.readlink(link)) if link.is_symlink() else "NEW_FOLDER"
+            return (
+                f"{folder} was moved or renamed while the run was training, so the run has stopped. "
+                f"To go on from its last checkpoint, run: psenet train --resume {place}"
+            )
+        if other := _Holder.read(folder):
+            return f"{folder} was taken over by {other.introduction}, while this run was silent. This run has stopped."
+        return (
+            f"{folder / HOLDER} was deleted, by hand or by a run that took the folder over while this one was silent. "
+            "This run has stopped. To go on, use --resume."
+        )
+    return None
 
 
-def _introduction() -> str:
-    command = shlex.join(sys.argv).encode(errors="backslashreplace").decode()
-    return f"process {os.getpid()} on {socket.gethostname()}, since {time.strftime('%F %T')} ({command})"
+def _in_use(folder: Path) -> CheckpointError:
+    who = holder.introduction if (holder := _Holder.read(folder)) else "another process"
+    return CheckpointError(f"{folder} is in use by {who}. Stop that run, or choose another folder with --checkpoint.")
+
+
+def _started(process: psutil.Process) -> float:
+    """On Linux it counts from the boot, since the time of day shifts whenever the clock is set."""
+    return float(process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0))
+
+
+def _host() -> str:
+    """Containers may share a host name, and yet not see each other's processes."""
+    namespace = Path("/proc/self/ns/pid")
+    return f"{socket.gethostname()} {os.readlink(namespace) if namespace.is_symlink() else ''}"

@@ -8,7 +8,7 @@ import pytest
 
 import psenet
 from psenet.errors import CheckpointError, NonFiniteError
-from psenet.launcher.runs.best import Best, offer, read_best
+from psenet.launcher.runs.best import Best, read_best, save_best
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.saved_model import open_model
 from psenet.models.pse.network import PSENet
@@ -205,7 +205,9 @@ def test_the_test_split_never_chooses_best_weights(tmp_path):
 
 def test_best_weights_change_only_for_a_better_score_or_other_validation_data(tmp_path):
     def offered(step, *rest):
-        return offer(tmp_path, Best(step, "hmean", *rest), lambda: {"w": np.float32([step])})
+        if wins := (candidate := Best(step, "hmean", *rest)).beats(read_best(tmp_path)):
+            save_best(tmp_path, candidate, {"w": np.float32([step])})
+        return wins
 
     offers = [(1, 0.5, "a"), (2, 0.4, "a"), (3, 0.6, "a"), (4, 0.1, "b")]
     assert [offered(*one) for one in offers] == [1, 0, 1, 1]

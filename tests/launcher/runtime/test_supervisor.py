@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.processes import wait_for
 from psenet.datasets.loading.order import SampleOrder
-from tests.runs import column, linux_only, manifest, rows, weights
+from tests.runs import column, faulty, linux_only, manifest, rows, weights
 
 pytestmark = linux_only
 
@@ -244,7 +244,7 @@ print(train_here(run, resume=True))
 def test_a_full_or_read_only_disk_is_a_clear_error_and_keeps_the_checkpoint(tmp_path, python):
     (tmp_path / "disk").mkdir()
     (batch,) = SampleOrder(24, 6, 0).batches(range(2, 3))
-    output = python("-c", FILLS_UP, batch[0].record, prefix=with_tmpfs("disk", "8m")).finish()
+    output = python("-c", FILLS_UP, batch[0].record, prefix=with_tmpfs("disk", "8m"), env=faulty(limits=0.5)).finish()
     assert re.search(r"Free some disk space.*\nfilling 1 2\n", output)
     assert re.search(r"Free some disk space.*\nfull 2\n", output)
     assert re.search(r"Read-only file system.*Make the folder writable.*\nread-only 2\n", output)
