@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # Paddle runs several ranks only on Linux.
 RANKS := $(if $(filter Linux,$(shell uname -s)),2,1)
 
-.PHONY: quickstart test lint test-wine faults soak bench
+.PHONY: quickstart test lint test-gpu test-slurm test-wine faults soak bench
 
 quickstart: $(READY)
 	$(BIN)/python dist_train.py configs/quickstart.py --nprocs $(RANKS) --device cpu --resume
@@ -22,6 +22,10 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The device tests on two real GPUs. Run it where a GPU build of Paddle and pytest-timeout are installed.
+test-gpu:
+	PSENET_TEST_DEVICE=gpu $(PYTHON) -m pytest tests/devices
 
 # The Windows wheels under wine. It needs wine and micromamba, and a few minutes.
 test-wine: $(READY)

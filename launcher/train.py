@@ -176,7 +176,7 @@ class _Node:
             snapshot = Snapshot(before, reload_data)
             config, inputs = resolve(command, stored, saved, self.placement, snapshot.read, home)
             check_dashboards(config.train_cfg.dashboards)
-            callbacks = stack.enter_context(Callbacks(config.train_cfg.callbacks))
+            callbacks = stack.enter_context(Callbacks(config.train_cfg.callbacks, self.signals))
 
             leader.share(_setup(config, None if reload_data else before))
             task, job = self._plan(config, destination.folder, snapshot)

@@ -42,7 +42,7 @@ class TrainConfig:
     freeze_bn: bool = False
     #: How many of the backbone's parts do not train: the stem, and then its four stages.
     freeze_stages: Annotated[int, Range("from 0 to 5", lambda value: 0 <= value <= 5)] = 0
-    #: BatchNorm statistics over the global batch. GPUs only.
+    #: BatchNorm statistics over the global batch.
     sync_bn: bool = False
     #: Mixed precision; True means float16. GPUs only.
     amp: bool | Literal["float16", "bfloat16"] = False

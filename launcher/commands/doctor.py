@@ -2,18 +2,20 @@
 
 import argparse
 
+from psenet.launcher.commands import options
 from psenet.launcher.commands.output import show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    pass
+    options.add_device(parser)
+    options.add_nprocs(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from psenet.launcher.doctor import examine
 
     failed = False
-    for finding in examine():
+    for finding in examine(arguments.device, arguments.nprocs):
         show(f"{finding.level:<8}{finding.subject:<15}{finding.text}")
         if finding.remedy:
             show(f"{'':<23}{finding.remedy}")

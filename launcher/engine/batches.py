@@ -36,11 +36,8 @@ def training_batches(job: Job, group: ProcessGroup) -> Iterator[list[Part]]:
     """
     positions = range(job.start.batch, job.start.batch + job.last_step - job.start.step)
     passes = _passes(job, group)
-    parts = (
-        [draws[index] for index in rank_share(len(draws), number, passes)]
-        for draws in job.order.batches(positions, group.rank, group.size)
-        for number in range(passes)
-    )
+    cuts = [_cut(job, group, number, passes) for number in range(passes)]
+    parts = (draws[cut] for draws in job.order.batches(positions) for cut in cuts)
     loader = SafeLoader(_items(job, "train"), parts, _collate, job.loading, on_worker_death=group.link.fail)
     pairs = None
     if job.loading.mode == "processes" and not job.names_main:
@@ -64,6 +61,15 @@ def validation_batches(job: Job, group: ProcessGroup, length: int) -> Iterable[A
 def _passes(job: Job, group: ProcessGroup) -> int:
     """The same number on every rank, or the collectives of a synchronised BatchNorm would not pair up."""
     return min(job.order.batch_size // group.size, job.options.accumulate)
+
+
+def _cut(job: Job, group: ProcessGroup, number: int, passes: int) -> slice:
+    """This rank's part of a global batch in one pass. With `sync_bn`, a pass is the same for any number of ranks."""
+    splits, part = [(group.rank, group.size), (number, passes)], range(job.order.batch_size)
+    for index, count in splits[:: -1 if job.options.sync_bn else 1]:
+        share = rank_share(len(part), index, count)
+        part = part[share.start : share.stop]
+    return slice(part.start, part.stop)
 
 
 def _items(job: Job, split: str) -> Callable[[], Any]:

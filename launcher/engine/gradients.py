@@ -7,6 +7,7 @@ step. And under gloo it aborts in the middle of `backward` whenever a peer is 30
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import paddle
 
@@ -22,6 +23,7 @@ class Gradients:
         self._parameters, self._group = parameters, group
         self._buckets = list(_buckets(parameters)) if group.size > 1 else []
         self._sent: list[paddle.Tensor] = []
+        self._running: list[Any] = []
         #: During the last backward pass, the whole gradients so far by parameter number. Else None.
         self._whole: dict[int, paddle.Tensor] | None = None
         for number, parameter in enumerate(parameters) if overlap and self._buckets else ():
@@ -43,6 +45,8 @@ class Gradients:
         values = paddle.concat([paddle.to_tensor([float(gradient is not None) for gradient in gradients]), values])
         rest = [self._flatten(bucket, gradients) for bucket in self._buckets[len(self._sent) :]]
         self._group.all_reduce(*rest, values)
+        while self._running:
+            self._running.pop().wait()
         sums, self._sent = [*self._sent, *rest], []
         totals = self._group.read(paddle.concat([values, _squared_norm(sums)]))
         for bucket, flat in zip(self._buckets, sums, strict=True):
@@ -72,7 +76,7 @@ class Gradients:
             if not all(member in self._whole for member in bucket):
                 return
             self._sent.append(self._flatten(bucket, self._whole))
-            self._group.start_all_reduce(self._sent[-1])
+            self._running.append(self._group.start_all_reduce(self._sent[-1]))
 
     def _flatten(
         self, bucket: list[int], gradients: Sequence[paddle.Tensor] | dict[int, paddle.Tensor]

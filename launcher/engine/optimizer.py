@@ -33,14 +33,20 @@ class Optimizer:
     """
 
     def __init__(self, inner: paddle.optimizer.Optimizer, parameters: Tensors) -> None:
-        if not isinstance(inner, paddle.optimizer.Optimizer) or "LR_Scheduler" in inner.state_dict():
+        usable = isinstance(inner, paddle.optimizer.Optimizer) and not isinstance(inner, paddle.optimizer.LBFGS)
+        if not usable or "LR_Scheduler" in inner.state_dict():
             raise ConfigError(
                 f"build_optimizer returned a {type(inner).__name__} that cannot be used. Return one of "
-                "paddle.optimizer with the plain number that it is given as its rate: train_cfg.schedule changes that."
+                "paddle.optimizer other than LBFGS, with the plain number that it is given as its learning rate. "
+                "train_cfg.schedule changes that."
             )
         self._inner, self._names = inner, {parameter.name: name for name, parameter in parameters.items()}
         # Paddle would make the slots at a parameter's first update, and until then leave restored ones out of a save.
-        inner._create_accumulators(paddle.static.default_main_program().global_block(), list(parameters.values()))
+        block = paddle.static.default_main_program().global_block()
+        for group in inner._param_groups if isinstance(inner._param_groups[0], dict) else [inner._param_groups]:
+            inner._create_accumulators(
+                block, group if isinstance(group, dict) else [p for p in group if not p.stop_gradient]
+            )
 
     def step(self, learning_rate: float) -> None:
         self._inner.set_lr(learning_rate)

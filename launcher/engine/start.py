@@ -237,8 +237,6 @@ def _check_devices(options: TrainConfig, placement: Placement) -> None:
             f"this {accelerator.name.upper()} does not. "
             f"Set -o train_cfg.amp={offered[0] if offered else False}."
         )
-    if options.sync_bn and accelerator.is_host and placement.ranks > 1:
-        _log.warning("train_cfg.sync_bn has no effect on CPUs. Each rank keeps its own statistics.")
 
 
 def _start_fresh(task: Task, job: Job, shapes: dict[str, Shape]) -> None:

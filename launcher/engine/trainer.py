@@ -33,8 +33,8 @@ class Trainer:
         self.model = build_model(task, options.seed)
         if options.freeze_bn:
             freeze_batch_norm(self.model)
-        if options.sync_bn and not group.accelerator.is_host and group.size > 1:
-            synchronise_batch_norm(self.model)
+        if options.sync_bn and group.size > 1:
+            synchronise_batch_norm(self.model, group)
         group.accelerator.tune(self.model)
         trained = {name: tensor for name, tensor in self.model.named_parameters() if not tensor.stop_gradient}
         parameters = list(trained.values())

@@ -82,11 +82,9 @@ class PaddleInference:
         try:
             config = inference.Config(_narrow(self.graph), _narrow(self.weights))
             config.disable_glog_info()
-            if placement.device == "gpu":
-                config.enable_use_gpu(256, int(paddle.get_device().removeprefix("gpu:")))
-            else:
-                config.disable_mkldnn()  # Paddle 3.3 fails on this graph with it
-                config.set_cpu_math_library_num_threads(placement.threads)
+            config.disable_mkldnn()  # Paddle 3.3 fails on this graph with it
+            config.set_cpu_math_library_num_threads(placement.threads)
+            placement.accelerator.configure_inference(config, int(paddle.get_device().partition(":")[2] or 0))
             session = inference.create_predictor(config)
         except Exception as error:  # its C++ errors arrive as any built-in kind
             raise _refused(self.graph, f"Paddle {paddle.__version__}", error) from error

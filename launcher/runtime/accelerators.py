@@ -8,7 +8,7 @@ from typing import Any
 
 from psenet.errors import ConfigError
 from psenet.launcher.runtime.cluster import ONE_MACHINE, Cluster
-from psenet.launcher.runtime.environment import import_paddle, keep_freed_memory, requested_threads
+from psenet.launcher.runtime.environment import import_paddle, keep_freed_memory, requested_threads, warnings_passed_on
 from psenet.system.machine import usable_cores
 
 _ONE_RANK_ONLY = {
@@ -61,7 +61,13 @@ class Accelerator:
         import paddle
 
         os.environ[self.selection_variable] = str(index)
-        paddle.set_device(f"{self.name}:{index}")
+        with warnings_passed_on():
+            paddle.set_device(f"{self.name}:{index}")
+            paddle.zeros([1]).numpy()  # Paddle looks at a device when it first uses it
+
+    def configure_inference(self, config: Any, index: int) -> None:
+        """Have a `paddle.inference.Config` use a device."""
+        config.enable_custom_device(self.name, index)
 
     def tune(self, model: Any) -> Any:
         """The fast form of a plain network, with the same parameters."""
@@ -81,6 +87,9 @@ class Cpu(Accelerator):
 
         paddle.set_device("cpu")
         keep_freed_memory()
+
+    def configure_inference(self, config: Any, index: int) -> None:
+        pass
 
 
 class Gpu(Accelerator):
@@ -103,6 +112,9 @@ class Gpu(Accelerator):
         capability = paddle.device.cuda.get_device_capability()[0]
         return tuple(name for name, needed in (("float16", 7), ("bfloat16", 8)) if capability >= needed)
 
+    def configure_inference(self, config: Any, index: int) -> None:
+        config.enable_use_gpu(256, index)
+
 
 class Xpu(Accelerator):
     backend, visibility_variable = "bkcl", "XPU_VISIBLE_DEVICES"
@@ -111,6 +123,10 @@ class Xpu(Accelerator):
         import paddle
 
         return paddle.base.core.get_xpu_device_count() if paddle.is_compiled_with_xpu() else 0
+
+    def configure_inference(self, config: Any, index: int) -> None:
+        config.enable_xpu()
+        config.set_xpu_device_id(index)
 
 
 def accelerator(name: str) -> Accelerator:

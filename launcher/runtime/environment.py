@@ -4,10 +4,13 @@ import contextlib
 import ctypes
 import importlib.util
 import io
+import logging
 import os
 import platform
+import re
 import signal
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -19,13 +22,18 @@ from psenet.errors import InputError
 from psenet.launcher.runtime import preload  # noqa: F401
 from psenet.system.processes import STOP_SIGNALS
 
+_log = logging.getLogger(__name__)
+
+_GLOG_PREFIX = re.compile(r"^[WE]\d{4} [^]]*] ")
+#: Every start prints the versions of the device and its libraries as warnings.
+_VERSION_NOTE = re.compile(r"Please NOTE|device: \d+, cuDNN Version")
 _QUIET = "ignore:No ccache found,ignore:resource_tracker,ignore:You are using GPU version Paddle"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def paddle_settings() -> dict[str, str]:
     """Environment variables for a process that will import Paddle. The user's own values win."""
-    defaults = {"GLOG_minloglevel": "2", "OPENBLAS_NUM_THREADS": "1"}
+    defaults = {"GLOG_minloglevel": "1", "OPENBLAS_NUM_THREADS": "1"}
     if _is_amd_with_avx2():
         # Paddle's MKL otherwise picks kernels a third as fast. This forces AVX2, so Intel is better without.
         defaults["MKL_DEBUG_CPU_TYPE"] = "5"
@@ -52,6 +60,23 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextlib.contextmanager
+def warnings_passed_on() -> Iterator[None]:
+    """Log the warnings that Paddle's C++ prints meanwhile, such as that its wheel was not built for the card."""
+    with tempfile.TemporaryFile() as printed:
+        terminal = os.dup(2)
+        os.dup2(printed.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(terminal, 2)
+            os.close(terminal)
+            printed.seek(0)
+            for line in printed.read().decode(errors="replace").splitlines():
+                if line.strip() and not _VERSION_NOTE.search(line):
+                    _log.warning(f"Paddle: {_GLOG_PREFIX.sub('', line)}")
 
 
 def requested_threads() -> int | None:

@@ -104,6 +104,8 @@ def _cause_of(error: BaseException) -> Cause:
 class Link:
     def __init__(self, rank: int, send: Callable[[Any], None]) -> None:
         self.rank, self.phase = rank, STARTING
+        #: Kept here, since Paddle changes the type of an exception that passes through a backward pass.
+        self.peer_lost: PeerLost | None = None
         self._stop = False  # a plain flag is safe in a signal handler
         self._send = send
         self._sending = threading.Lock()
@@ -118,7 +120,7 @@ class Link:
 
     def fail(self, error: BaseException) -> None:
         """Report a failure, from any thread. The parent then ends the process."""
-        self.send(Failure.of(error, self.phase))
+        self.send(Failure.of(self.peer_lost or error, self.phase))
 
     @property
     def stop_requested(self) -> bool:

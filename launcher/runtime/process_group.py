@@ -27,7 +27,6 @@ class ProcessGroup:
         #: Seconds spent waiting for peers to arrive, in all.
         self.waited = 0.0
         self._meetings = self._gatherings = 0
-        self._queued: list[Any] = []
         if self.size > 1:
             link.enter(Phase("joining the other ranks", waiting_for_peers=True, starting=True))
             dist.parallel._print_modified_flags = lambda flags: None  # a banner from each rank, at each call
@@ -37,17 +36,15 @@ class ProcessGroup:
             link.enter(STARTING)
 
     def all_reduce(self, *tensors: paddle.Tensor) -> None:
-        """Replace each with its sum over all ranks. What `start_all_reduce` began is finished too."""
+        """Replace each with its sum over all ranks."""
         if self.size > 1:
             with self._collective():
                 for tensor in tensors:
                     dist.all_reduce(tensor)
-                while self._queued:
-                    self._queued.pop().wait()
 
-    def start_all_reduce(self, tensor: paddle.Tensor) -> None:
-        """For devices: let the sum run beside their computing, until the next `all_reduce`."""
-        self._queued.append(dist.all_reduce(tensor, sync_op=False))
+    def start_all_reduce(self, tensor: paddle.Tensor) -> Any:
+        """For devices: let the sum run beside their computing. Call the result's `wait` before using the tensor."""
+        return dist.all_reduce(tensor, sync_op=False)
 
     def read(self, values: paddle.Tensor) -> list[float]:
         """Fetch the result of a collective. This is where a device's rank waits, and meets its device's errors."""
@@ -72,7 +69,7 @@ class ProcessGroup:
         # The store cannot delete. No rank gets two gatherings ahead of another, so two sets of keys will do.
         self._gatherings += 1
         prefix, text = f"psenet/gather/{self._gatherings % 2}", json.dumps(value)
-        with self._waiting(), _lost_peers_named():
+        with self._waiting(), self._lost_peers_named():
             self._store.set(f"{prefix}/{self.rank}", text)
             self._meet()
             return [json.loads(self._store.get(f"{prefix}/{rank}")) for rank in range(self.size)]
@@ -82,7 +79,7 @@ class ProcessGroup:
         """An error from gloo means that a peer is gone. One from a device may well be that device's own."""
         with self._waiting():
             if self.accelerator.is_host:
-                with _lost_peers_named():
+                with self._lost_peers_named():
                     self._meet()
                     yield
             else:
@@ -99,6 +96,14 @@ class ProcessGroup:
             raise
         self.link.enter(before)
 
+    @contextlib.contextmanager
+    def _lost_peers_named(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, OSError, ValueError) as error:  # Paddle's errors from the store and from gloo
+            self.link.peer_lost = PeerLost(f"It lost contact with another rank: {str(error).strip()}")
+            raise self.link.peer_lost from error
+
     def _meet(self) -> None:
         self._meetings += 1
         start = time.perf_counter()
@@ -111,14 +116,6 @@ class ProcessGroup:
 
 def _here() -> Any:
     return paddle.base.framework._current_expected_place()
-
-
-@contextlib.contextmanager
-def _lost_peers_named() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, OSError, ValueError) as error:  # Paddle's errors from the store and from gloo
-        raise PeerLost(f"It lost contact with another rank: {str(error).strip()}") from error
 
 
 def _send_without_delay() -> None:

@@ -217,9 +217,14 @@ class Leader:
 
     def agree(self, facts: Facts) -> list[RemoteNode]:
         """The other nodes, once all are there and see the same. After the start, one that differs is sent away."""
+        notice_at = time.monotonic() + _NOTICE_SECONDS
         while (nodes := self.assemble()) and not all(node.has_agreed for node in nodes):
             self._stop_if_asked()
             self.share(self._setup)
+            if time.monotonic() > notice_at:  # which has no deadline, since a large data set may take an hour
+                notice_at += _NOTICE_SECONDS
+                busy = ", ".join(str(node.identity) for node in nodes if not node.has_agreed)
+                self.say(f"Waiting for {busy} to read its data.")
             for node in nodes:
                 if answer := node.answer("ready"):
                     self._judge(node, answer, facts)

@@ -263,5 +263,17 @@ def test_doctor_runs_an_all_reduce_and_gives_a_remedy_when_it_fails(python):
     healthy = python("-m", "psenet", "doctor")
     broken = python("-m", "psenet", "doctor", env={"GLOO_SOCKET_IFNAME": "missing0"})
     subjects = re.findall(r"^(?:ok|note) +(.+?)  ", healthy.finish(), re.MULTILINE)
-    assert subjects == ["psenet", "Paddle", "Devices", "Cores", "Shared memory", "Disk", "Workers", "Two ranks"]
+    assert subjects == [
+        "psenet",
+        "Paddle",
+        "Devices",
+        "Cores",
+        "Shared memory",
+        "Disk",
+        "Workers",
+        "Two ranks",
+        "Convolution",
+        "Training",
+        "Resume",
+    ]
     assert re.search(r"(?s)FAILED +Two ranks.*Unset GLOO_SOCKET_IFNAME", broken.finish(1))

@@ -1,0 +1,107 @@
+"""The device path on two simulated devices, or with `make test-gpu` on real ones."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from benchmarks.processes import wait_for
+from psenet.datasets.images import encode_png
+from psenet.datasets.sources.generated import GeneratedText
+from tests.runs import ROOT, column, rows, train_here
+
+RUN = ROOT / "tests" / "fixtures" / "run_v1"
+OPTIONS = (
+    "train_cfg.accumulate=2",
+    "train_cfg.ema=0.9",
+    "train_cfg.sync_bn=True",
+    "data.val={type: GeneratedText, length: 3}",
+)
+
+
+def task(folder, kind, *, epoch=1, **arguments):
+    config = {"task": {"type": f"tests.devices.tasks:{kind}", **arguments}, "data": {"batch_size": 6, "num_workers": 1}}
+    (folder / "task.json").write_text(json.dumps(config | {"train_cfg": {"epoch": epoch, "dashboards": []}}))
+    return ROOT / "dist_train.py", "task.json"
+
+
+def test_a_run_that_is_stopped_resumed_and_killed_has_the_losses_of_two_cpu_ranks(
+    tmp_path, dist_train, device, variables
+):
+    train_here(
+        tmp_path / "start", *OPTIONS, "train_cfg.epoch=2", stop_after=1
+    )  # each device draws its own first weights
+    options = ("--resume", "start", "--nprocs", "2", "-o", "data.num_workers=1")
+    on_cpus = dist_train(*options, "--device", "cpu", "--checkpoint", "cpu")
+    said = dist_train(*options, "--device", device, "--stop-after", "3", env=variables).finish()
+    assert f"Using 2 {device.upper()} ranks." in said
+
+    command = dist_train(*options, "--device", device, env=variables)
+    wait_for(lambda: command.process.poll() is not None or len(rows(tmp_path / "run")) > 3)
+    command.ranks()[1].kill()
+    assert re.search(r"(?s)Rank 1 was killed by SIGKILL.*Restarting from step", command.finish())
+    on_cpus.finish()
+    assert column(tmp_path / "run", "step") == list(range(1, 9))
+    assert column(tmp_path / "run", "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), abs=1e-4)
+    assert column(tmp_path / "run", "images", "eval") == [3]
+
+
+def test_evaluate_predict_and_export_give_what_the_cpu_does(tmp_path, python, device, variables):
+    (tmp_path / "a.png").write_bytes(encode_png(GeneratedText("val")[0].image))
+
+    def psenet(*arguments):
+        return python("-m", "psenet", *arguments, env=variables)
+
+    def result(command):
+        return next(json.loads(line) for line in command.finish().splitlines() if line.startswith("{"))
+
+    evaluate = ("evaluate", RUN, "--json", "-o", "data.val.length=4", "--split", "val", "--device")
+    on_cpu, on_devices = psenet(*evaluate, "cpu"), psenet(*evaluate, device, "--nprocs", "2")
+    assert result(on_devices) == result(on_cpu)
+    assert result(on_cpu)["hmean"] > 0
+
+    export = psenet("export", RUN, "export")
+    wanted = result(psenet("predict", RUN, "a.png", "--json", "--device", "cpu"))["detections"]
+    export.finish()
+    assert wanted
+    for command in [psenet("predict", model, "a.png", "--json", "--device", device) for model in (RUN, "export")]:
+        found = result(command)["detections"]
+        np.testing.assert_allclose(*([word["polygon"] for word in words] for words in (found, wanted)), atol=1)
+
+
+def test_batches_are_prefetched_and_a_step_copies_to_the_host_once(tmp_path, python, simulated):
+    options = (
+        "-o",
+        "train_cfg.accumulate=3",
+        "train_cfg.ema=0.9",
+        "train_cfg.sync_bn=True",
+        "train_cfg.clip_grad=0.01",
+    )
+    python(*task(tmp_path, "Counting"), "--checkpoint", "run", *options, env=simulated).finish()
+    assert np.diff(column(tmp_path / "run", "reads")) == pytest.approx([1, 1, 1], abs=1e-3)
+    assert column(tmp_path / "run", "prefetched") == pytest.approx([1] * 4)
+
+
+def test_running_out_of_device_memory_names_the_rank_and_spends_no_restart(tmp_path, python, simulated):
+    output = python(*task(tmp_path, "Failing", fault="exhaust"), env=simulated).finish(1)
+    assert re.search(
+        r"Rank 1 ran out of memory on its device\. Raise train_cfg.accumulate, or lower data.batch_size", output
+    )
+    assert "Restarting" not in output
+
+
+def test_an_error_of_the_local_device_blames_no_peer(tmp_path, python, simulated):
+    output = python(*task(tmp_path, "Failing", fault="break"), "--max-restarts", "0", env=simulated).finish(1)
+    assert "Rank 1 failed while computing step 1" in output
+    assert not re.search("Rank 0|lost contact", output)
+
+
+def test_doctor_trains_on_the_devices_and_passes_on_paddles_warning(python, device, variables):
+    output = python(
+        "-m", "psenet", "doctor", "--device", device, "--nprocs", "2", env=variables | {"SIM_WARNS": "1"}
+    ).finish()
+    assert re.findall(r"^ok +(.+?)  ", output, re.M)[-4:] == ["Two ranks", "Convolution", "Training", "Resume"]
+    assert "images a second" in output
+    assert ("is not compatible with Paddle" in output) == (device == "sim")
+    assert "Please NOTE" not in output
