@@ -27,6 +27,10 @@ lint: $(READY)
 test-gpu:
 	PSENET_TEST_DEVICE=gpu $(PYTHON) -m pytest tests/devices
 
+# The docs' Slurm script on a Slurm of its own. It needs root and Debian's slurm-wlm, and a few minutes.
+test-slurm: $(READY)
+	PSENET_TEST_SLURM=1 $(BIN)/python -m pytest tests/launcher/runtime/test_slurm.py
+
 # The Windows wheels under wine. It needs wine and micromamba, and a few minutes.
 test-wine: $(READY)
 	$(BIN)/python -m pip install --quiet uv

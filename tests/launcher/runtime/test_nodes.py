@@ -1,100 +1,182 @@
-"""Two machines under Paddle's own launcher: network namespaces, joined by a virtual cable."""
+"""Several nodes on loopback. Each works in a folder of its own, as if on a machine of its own."""
 
 import os
+import pickle
 import re
-import shutil
 import signal
-import subprocess
-import uuid
+import socket
+import threading
 
+import numpy as np
 import pytest
 
+import psenet
 from benchmarks.processes import wait_for
-from psenet.errors import CheckpointError
-from psenet.system.locks import locked
+from psenet.datasets.images import encode_png, read_image
+from psenet.errors import ConfigError, RunError
+from psenet.launcher.runtime import rendezvous
+from psenet.launcher.runtime.cluster import Cluster
+from psenet.launcher.runtime.rendezvous import Follower, Identity, Leader
+from psenet.launcher.runtime.signals import StopSignals
 from tests.label_files import write_set
-from tests.runs import ROOT, TINY, column, linux_only, manifest, rows, train_here, weights
+from tests.runs import ROOT, TINY, Command, column, free_port, linux_only, manifest, rows, weights
 
 pytestmark = linux_only
-ADDRESSES = ("192.0.2.1", "192.0.2.2")
-
-
-def ip(command):
-    return subprocess.run(["ip", *command.split()], capture_output=True).returncode == 0
 
 
 @pytest.fixture
-def node(python):
-    """Starts Paddle's launcher on node 0 or 1. The namespaces reach nothing but each other."""
-    names = [f"psenet-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
-    try:
-        if not (shutil.which("ip") and all(ip(f"netns add {name}") for name in names)):
-            pytest.skip("needs root and iproute2, for network namespaces")
-        assert ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            for command in (f"address add {address}/24 dev cable", "link set cable up", "link set lo up"):
-                assert ip(f"-n {name} {command}")
+def port():
+    return free_port()
 
-        def start(number, *arguments, port):
-            launcher = f"--master {ADDRESSES[0]}:{port} --nnodes 2 --rank {number} --nproc_per_node 1"
-            return python(
-                *f"-m paddle.distributed.launch {launcher} --host {ADDRESSES[number]} --log_dir log{number}".split(),
-                ROOT / "dist_train.py",
-                TINY,
-                *arguments,
-                prefix=("ip", "netns", "exec", names[number]),
+
+@pytest.fixture
+def node(tmp_path, port):
+    started = []
+
+    def start(number, *arguments, config=(TINY,)):
+        (tmp_path / str(number)).mkdir(exist_ok=True)
+        place = ("--nnodes", 2, "--node-rank", number, "--master", f"localhost:{port}", "--checkpoint", "run")
+        started.append(Command(ROOT / "dist_train.py", *config, *place, *arguments, cwd=tmp_path / str(number)))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.kill()
+
+
+def test_two_nodes_survive_every_loss_and_end_with_the_weights_of_one_machine(tmp_path, node, port, dist_train):
+    run, options = tmp_path / "0" / "run", ("-o", "train_cfg.epoch=40", "data.val={type: GeneratedText, length: 3}")
+    nodes = [node(number, *options) for number in (0, 1)]
+
+    def goes_on(*phrases):
+        wait_for(lambda: all(re.search(phrase, nodes[number].output) for number, phrase in phrases), 60)
+        wait_for(lambda: rows(run) and rows(run)[-1]["time"] > max(column(run, "time", "resume"), default=0), 60)
+        before = len(rows(run))
+        wait_for(lambda: len(rows(run)) > before + 4, 60)
+
+    goes_on()
+    for garbage in (b"GET / HTTP/1.0\r\n\r\n", pickle.dumps(os.getcwd), b'{"kind": "hello", "identity": 3}\n', b"{"):
+        with socket.create_connection(("127.0.0.1", port)) as stray:
+            stray.sendall(garbage)
+    goes_on()
+    assert not rows(run, "resume")
+
+    nodes[1].ranks()[0].kill()
+    goes_on(*((number, r"Rank 1 on \S+ \(node 1\) was killed by SIGKILL") for number in (0, 1)))
+    for lost in (1, 0):
+        nodes[lost].kill()
+        wait_for(
+            lambda lost=lost: re.search(
+                rf"(?s)Node {lost} on \S+ is gone.*Waiting for node {lost}", nodes[1 - lost].output
             )
+        )
+        resumes = len(rows(run, "resume"))
+        nodes[lost] = node(lost, *options)  # with no --resume
+        wait_for(lambda resumes=resumes: len(rows(run, "resume")) > resumes, 60)
+        goes_on()
 
-        yield start
-    finally:
-        for name in names if shutil.which("ip") else ():
-            ip(f"netns delete {name}")
+    nodes[1].process.send_signal(signal.SIGTERM)
+    assert all("Stopped by SIGTERM" in command.finish(75) for command in nodes)
+    assert manifest(run)["step"] == len(rows(run)) < 160
 
-
-def ended(command):
-    wait_for(lambda: not command.alive())
-    return command.output
-
-
-def test_two_nodes_survive_the_loss_of_one_and_match_one_machine(tmp_path, node, dist_train):
-    run, epochs = tmp_path / "run", ("-o", "train_cfg.epoch=50")
-    options = ("--checkpoint", "run", "--resume", "--node-timeout", "6", *epochs)
-
-    nodes = [node(number, *options, "-o", "data.num_workers=1", port=7000) for number in (0, 1)]
-    wait_for(lambda: len(rows(run)) > 9)
-    with pytest.raises(CheckpointError, match="is in use by process"), locked(run):
-        pass
-    nodes[1].kill()
-    assert re.search(r"(?s)Node 1 on \S+ is gone.*Waiting for node 1.*Gave up on node 1", ended(nodes[0]))
-
-    nodes = [node(number, *options, port=7001) for number in (0, 1)]
-    before = len(rows(run))
-    wait_for(lambda: len(rows(run)) > before + 2)
-    os.kill(nodes[1].process.pid, signal.SIGTERM)  # only this node is pre-empted
-    assert re.search(r"(?s)Epoch: \[.*LR: .*Stopped by", ended(nodes[0]))
-    assert manifest(run)["step"] == len(rows(run)) < 200
-
-    for command in [node(number, *options, port=7002) for number in (0, 1)]:
-        command.finish()
-    dist_train("--nprocs", "2", "--checkpoint", "whole", *epochs).finish()
-    assert weights(run) == weights(tmp_path / "whole")
-    assert column(run, "step") == list(range(1, 201))
+    for command in [node(number, "--resume", "run", config=()) for number in (0, 1)]:
+        assert "Finished after 160 steps" in command.finish()
+    dist_train("--nprocs", "2", *options).finish()
+    assert weights(run) == weights(tmp_path / "run")
+    assert (run / "best.pdparams").read_bytes() == (tmp_path / "run" / "best.pdparams").read_bytes()
+    assert column(run, "step") == list(range(1, 161))
+    assert not list((tmp_path / "1").rglob("*.pdparams"))
 
 
-def test_nodes_that_see_different_labels_say_so_before_the_first_step(tmp_path, node):
-    folders = [write_set(tmp_path / name, count) for name, count in (("here", 8), ("there", 7))]
-    for command in [node(number, "--data", folder, port=7000) for number, folder in enumerate(folders)]:
-        assert re.search(r"different data: node 1 on \S+ differs from node 0", ended(command))
-    assert not (tmp_path / "checkpoints").exists()
-
-
-def test_rank_0_fits_the_auto_keys_for_nodes_that_would_choose_otherwise(tmp_path, node):
-    train_here(tmp_path / "origin", stop_after=1)
-    options = ("--checkpoint", "run", "--stop-after", "1", "-o", "train_cfg.freeze_stages=auto", "train_cfg.epoch=auto")
-    first, second = (
-        node(number, *options, f"train_cfg.pretrain={origin}", port=7000)
-        for number, origin in enumerate(("origin", "not_on_this_node"))
+def test_a_rank_that_hangs_on_another_node_is_named_on_both(node):
+    keys = {"type": "tests.user_classes:Misbehaves", "at": 5, "fault": 1000}
+    options = (
+        "--stall-timeout",
+        "4",
+        "--max-restarts",
+        "0",
+        "-o",
+        *(f"data.train.{key}={value}" for key, value in keys.items()),
     )
-    epochs = re.search(r"Fitted .*train_cfg.epoch=(\d+) train_cfg.freeze_stages=2", first.finish())[1]
-    assert f"Epoch: [1 | {epochs}]" in first.output
-    second.finish()
+    outputs = [command.finish(1) for command in [node(number, *options) for number in (0, 1)]]
+    (stuck,) = {re.search(r"Rank \d on \S+ \(node \d\) is stuck while loading .*", output)[0] for output in outputs}
+    assert stuck.startswith(("Rank 0", "Rank 1"))
+
+
+def test_a_node_with_other_pixels_is_refused_by_name(tmp_path, node):
+    for name in "01":
+        write_set(tmp_path / name / "labels")
+    changed = tmp_path / "1" / "labels" / "3.png"
+    changed.write_bytes(encode_png(np.ascontiguousarray(read_image(changed)[::-1])))
+    for command in [node(number, "--data", "labels") for number in (0, 1)]:
+        assert re.search(r"different data: node 1 on \S+ differs from node 0 on \S+ in its samples", command.finish(2))
+
+
+def identity(**changes):
+    return Identity(
+        **{"nodes": 3, "node_rank": 0, "job_id": "a", "device": "cpu", "ranks": 1, "settings": {"k": 1}} | changes
+    )
+
+
+def follow(port, timeout=5, **changes):
+    cluster = Cluster(nodes=3, node_rank=1, master=("127.0.0.1", port))
+    return Follower(cluster, identity(**{"node_rank": 1} | changes), None, StopSignals(), timeout).follow(None)
+
+
+@pytest.fixture
+def leader(port, monkeypatch):
+    monkeypatch.setattr(rendezvous, "_AFTER_REFUSAL_SECONDS", 0)
+    with Leader(Cluster(nodes=3, master=("127.0.0.1", port)), identity(), StopSignals(), 0.5) as leader:
+        yield leader
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"nodes": 2}, "It has --nnodes 2, and node 0 on .* has 3"),
+        ({"ranks": 2}, "It has --nprocs 2"),
+        ({"version": "9"}, "It has psenet 9"),
+        ({"settings": {"k": 2}}, "(?s)different configs.*k: 1, 2"),
+    ],
+)
+def test_a_node_that_differs_is_refused_and_both_sides_say_why(leader, port, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        follow(port, **changes)
+    wait_for(lambda: leader._refusals)
+    with pytest.raises(ConfigError, match=message):
+        leader.assemble()
+
+
+def test_a_node_of_another_job_learns_nothing_and_changes_nothing(leader, port):
+    with pytest.raises(ConfigError, match=r"^Another job listens at that --master\. Choose another port\.$"):
+        follow(port, job_id="b", settings={"k": 2})
+    with pytest.raises(RunError, match="Gave up on nodes 1, 2 of 3"):
+        leader.assemble()
+
+
+def test_the_second_node_with_one_number_is_refused(port):
+    with Leader(Cluster(nodes=3, master=("127.0.0.1", port)), identity(), StopSignals(), 5) as leader:
+        leader.outcome, results = "done", []
+        first = threading.Thread(target=lambda: results.append(follow(port)))
+        first.start()
+        wait_for(leader._others)
+        with pytest.raises(ConfigError, match="has --node-rank 1 too"):
+            follow(port)
+    first.join()
+    assert results == ["done"]
+
+
+def test_a_port_in_use_a_name_that_does_not_resolve_and_a_master_that_never_comes(tmp_path, port, monkeypatch):
+    def train(node_rank, host):
+        psenet.train(
+            TINY, checkpoint=tmp_path / "run", nnodes=2, node_rank=node_rank, master=f"{host}:{port}", node_timeout=1
+        )
+
+    with socket.create_server(("127.0.0.1", port)), pytest.raises(ConfigError, match=f"cannot listen on port {port}"):
+        train(0, "127.0.0.1")
+    with pytest.raises(RunError, match=f"Gave up on node 0 at 127.0.0.1:{port} after 1 s"):
+        train(1, "127.0.0.1")
+    for node_rank in (0, 1):
+        with pytest.raises(ConfigError, match="does not resolve"):
+            train(node_rank, "no..name")  # which fails with no look-up
+    assert not (tmp_path / "run").exists()
