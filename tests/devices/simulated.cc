@@ -13,6 +13,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <random>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -27,12 +28,14 @@ std::atomic<bool> counting{false}, exhausted{false}, broken{false};
 
 // A copy on its way into a CPU kernel is the simulation's own. Any other is one that a GPU would make too.
 bool ForKernel() {
-  void* frames[24];
-  Dl_info info;
-  for (int index = 0, count = backtrace(frames, 24); index < count; ++index)
-    if (dladdr(frames[index], &info) && info.dli_sname &&
-        (strstr(info.dli_sname, "TransDataPlace") || strstr(info.dli_sname, "PrepareData")))
-      return true;
+  thread_local std::unordered_map<void*, bool> known;  // looking an address up takes milliseconds
+  void* frames[16];
+  for (int index = 0, count = backtrace(frames, 16); index < count; ++index) {
+    auto [entry, is_new] = known.emplace(frames[index], false);
+    if (Dl_info info; is_new && dladdr(frames[index], &info) && info.dli_sname)
+      entry->second = strstr(info.dli_sname, "TransDataPlace") || strstr(info.dli_sname, "PrepareData");
+    if (entry->second) return true;
+  }
   return false;
 }
 

@@ -1,4 +1,4 @@
-"""The docs' batch script under a real Slurm of two nodes on this machine. `make test-slurm` runs it, in some minutes."""
+"""The docs' batch script under a real Slurm of two nodes on this machine. `make test-slurm` runs it."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from tests.runs import ROOT, TINY, column, free_port, rows, weights
 
 pytestmark = pytest.mark.skipif("PSENET_TEST_SLURM" not in os.environ, reason="run it with `make test-slurm`")
 
-#: The first node's name must resolve, since it is the master.
+#: The first node's name must resolve, since it is the master. Slurm takes `localhost` only as the last in its config.
 NODES = ("localhost", "second")
 CONFIG = """
 ClusterName=test
@@ -32,8 +32,8 @@ ProctrackType=proctrack/linuxproc
 MpiDefault=none
 ReturnToService=2
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
-NodeName={nodes[0]} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
-NodeName={nodes[1]} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
+NodeName={nodes[1]} NodeAddr=127.0.0.2 Port={ports[2]}
+NodeName={nodes[0]} NodeAddr=127.0.0.1 Port={ports[1]}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
