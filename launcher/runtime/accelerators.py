@@ -1,8 +1,9 @@
 """What differs between kinds of device, and how many ranks and threads a run gets on them."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +65,24 @@ class Accelerator:
         with warnings_passed_on():
             paddle.set_device(f"{self.name}:{index}")
             paddle.zeros([1]).numpy()  # Paddle looks at a device when it first uses it
+
+    @contextlib.contextmanager
+    def raising_memory_errors(self) -> Iterator[None]:
+        """A plug-in's failure to allocate reads like any other of its errors, but for a line number in Paddle."""
+        import paddle
+
+        try:
+            yield
+        except OSError as error:
+            try:
+                if "CustomDevice error" in str(error):
+                    paddle.empty([2**46])
+            except OSError as refusal:
+                if str(refusal) == str(error):
+                    raise MemoryError(str(error)).with_traceback(error.__traceback__) from None
+            except MemoryError:
+                pass
+            raise
 
     def configure_inference(self, config: Any, index: int) -> None:
         """Have a `paddle.inference.Config` use a device."""

@@ -64,7 +64,8 @@ def run_rank(briefing: Briefing, connections: Sequence[Connection]) -> None:
                 _find_peers(link.rank, briefing)
             from psenet.launcher.runtime.process_group import ProcessGroup
 
-            result = Result(pickle.loads(briefing.work)(ProcessGroup(link, briefing.placement)))
+            with briefing.placement.accelerator.raising_memory_errors():
+                result = Result(pickle.loads(briefing.work)(ProcessGroup(link, briefing.placement)))
         _flush()
         link.send(result)
     except BaseException as error:

@@ -35,7 +35,7 @@ class Failing(Bare):
         self.fault = fault
 
     def loss(self, model, batch):
-        if paddle.distributed.get_rank() == 1:
+        if model.training and paddle.distributed.get_rank() == 1:
             getattr(plug_in(), f"sim_{self.fault}")()
             paddle.zeros([2**24])
         return super().loss(model, batch)
