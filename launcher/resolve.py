@@ -6,6 +6,7 @@ options. So an option holds until it is replaced, and a bundled recipe that a la
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,8 +40,8 @@ _INCIDENTAL = (
     *(f"train_cfg.{name}" for name in ("dashboards", "callbacks", "best", "patience")),
     *(f"data.train.{name}" for name in PATH_KEYS),  # the data's fingerprint tells whether it has only moved
 )
-#: Keys that end so say where something is, and may differ between nodes.
-_PLACES = ("root", "path", "images", "sources", "folder", "dir", "file", "pretrain", "pretrained", "num_workers")
+#: A key whose last word is one of these, and that holds text, says where something is. That may differ between nodes.
+_PLACES = ("root", "path", "images", "sources", "folder", "dir", "file", "pretrain", "pretrained")
 
 
 @dataclass(frozen=True)
@@ -111,16 +112,26 @@ def changes(saved: Config | TaskConfig | None, config: Config | TaskConfig) -> C
 
 def shared_settings(config: Config | TaskConfig | None) -> dict[str, Any]:
     """What the commands of all nodes must agree on."""
-    return {key: value for key, value in flat_config(to_plain(config) if config else {}) if not key.endswith(_PLACES)}
+    own = own_settings(config)
+    return {key: value for key, value in flat_config(to_plain(config) if config else {}) if key not in own}
 
 
-def with_own_places(leaders: dict[str, Any], own: Config | TaskConfig | None) -> Config | TaskConfig:
-    """Node 0's config, with the paths that this node's command gives."""
+def own_settings(config: Config | TaskConfig | None) -> dict[str, Any]:
+    """Those that each node may have its own way."""
+    return {
+        key: value
+        for key, value in flat_config(as_stored(to_plain(config)) if config else {})
+        if key == "data.num_workers" or (re.split(r"[._]", key)[-1] in _PLACES and not isinstance(value, int | float))
+    }
+
+
+def with_own_settings(
+    leaders: dict[str, Any], leader_asked: dict[str, Any], asked: Config | TaskConfig | None
+) -> Config | TaskConfig:
+    """Node 0's config, with the paths in which this node's command differs from node 0's."""
     keys = dict(flat_config(leaders))
-    places = flat_config(to_plain(own) if own else {})
-    config = load_config(
-        leaders, {key: value for key, value in places if key.endswith(_PLACES) and value and keys.get(key)}
-    )
+    own = {key: value for key, value in own_settings(asked).items() if value != leader_asked.get(key)}
+    config = load_config(leaders, {key: value for key, value in own.items() if None not in (value, keys.get(key))})
     return _prepared(config) if isinstance(config, Config) else config
 
 

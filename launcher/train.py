@@ -20,11 +20,20 @@ from psenet.launcher.engine.job import Ending, Job, Outcome, RowWritten
 from psenet.launcher.engine.restarts import facts_of, memory_advice, run_job, work_of
 from psenet.launcher.engine.start import Changes, Destination, Found, check_batch, open_run, plan_job
 from psenet.launcher.engine.task import Task
-from psenet.launcher.resolve import Command, changes, resolve, shared_settings, task_maker, with_own_places
+from psenet.launcher.resolve import (
+    Command,
+    changes,
+    own_settings,
+    resolve,
+    shared_settings,
+    task_maker,
+    with_own_settings,
+)
 from psenet.launcher.runs.checkpoint import Checkpoint, Damaged
 from psenet.launcher.runs.dashboards import check_dashboards
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.inputs import (
+    INPUTS,
     Inputs,
     as_stored,
     read_inputs,
@@ -98,7 +107,12 @@ def train(
         labels = DataOptions(data, val, None, format, images)
         command = Command(None if config is None else read_config(config), overrides, labels)
         destination = _destination(config, checkpoint, resume, overwrite)
-        asked = command.alone()
+        try:
+            asked = command.alone()
+        except ConfigError:
+            if not (destination.resume and (destination.folder.path / INPUTS).exists()):
+                raise
+            asked = None  # the options that the run has stored may be what it lacks
         if asked and not destination.resume:
             check_batch(asked.data.batch_size, nprocs or 1)
         if cluster.node_rank == 0:
@@ -107,10 +121,10 @@ def train(
             processes.signal_on_parent_death("SIGKILL")
         placement = place(device, nprocs, cluster)
         identity = Identity.of(cluster, placement, shared_settings(asked))
-        node = _Node(cluster, identity, placement, limits, signals, display)
+        node = _Node(asked, cluster, identity, placement, limits, signals, display)
         try:
             step, ending, idle, metrics = (
-                node.follow(asked, destination) if cluster.node_rank else node.lead(command, destination, reload_data)
+                node.follow(destination) if cluster.node_rank else node.lead(command, destination, reload_data)
             )
         except RunError as error:
             display.record(str(error))
@@ -147,6 +161,8 @@ class _Limits:
 class _Node:
     """This process's part in a job. Both ways return the outcome's fields and the last evaluations."""
 
+    #: What its command says, with no stored options.
+    asked: Config | TaskConfig | None
     cluster: Cluster
     identity: Identity
     placement: Placement
@@ -163,7 +179,7 @@ class _Node:
         ):
             if self._was_started_again(destination.folder, [node.run_id for node in leader.assemble()]):
                 destination = replace(destination, resume=True, overwrite=False)
-            origin = destination.find_origin()
+            origin, here = destination.find_origin(), Path.cwd()
             stored = _stored_inputs(destination, origin)
             if command.config is None:
                 if stored is None:
@@ -178,7 +194,7 @@ class _Node:
             check_dashboards(config.train_cfg.dashboards)
             callbacks = stack.enter_context(Callbacks(config.train_cfg.callbacks, self.signals))
 
-            leader.share(_setup(config, None if reload_data else before))
+            leader.share(self._setup(config, here, None if reload_data else before))
             task, job = self._plan(config, destination.folder, snapshot)
             changed = changes(saved, config)
             if isinstance(config, TaskConfig) and isinstance(origin, Checkpoint) and not reload_data:
@@ -190,21 +206,24 @@ class _Node:
             else:
                 sources = _store(snapshot, records_folder(job.folder.path))
                 write_inputs(job.folder.path, inputs, Path.cwd())
-                leader.share(_setup(config, sources))  # for a node that comes back
+                leader.share(self._setup(config, here, sources))  # for a node that comes back
                 job = replace(job, make_task=task_maker(config, sources.read))
                 outcome = self._launch(task, job, leader, callbacks)
             leader.outcome = [outcome.step, outcome.ending, outcome.idle, last_evaluations(job.folder.metrics)]
         return list(leader.outcome)
 
-    def follow(self, asked: Config | TaskConfig | None, destination: Destination) -> list[Any]:
+    def follow(self, destination: Destination) -> list[Any]:
         """Any other node gets the config from node 0, and its ranks get the weights from rank 0."""
         follower = Follower(self.cluster, self.identity, self.placement, self.signals, self.limits.node_timeout)
+        here, run = Path.cwd(), destination.folder.path.absolute()
 
         def set_up(setup: dict[str, Any]) -> tuple[Facts, Callable[[Any], Work]]:
-            config, run = with_own_places(setup["config"], asked), destination.folder.path
+            if setup["moved_to"] and os.path.isdir(setup["moved_to"]):
+                os.chdir(setup["moved_to"])
+            config = with_own_settings(setup["config"], setup["asked"], self.asked)
             own = records_folder(run, self.cluster.node_rank)
             snapshot = Snapshot(_matching_sources((own, records_folder(run)), setup["digests"]))
-            _, job = self._plan(config, destination.folder, snapshot)
+            _, job = self._plan(config, RunFolder(run), snapshot)
 
             def make_work(orders: Any) -> Work:
                 follower.run_id = job.with_orders(orders).lineage[-1]
@@ -213,11 +232,24 @@ class _Node:
 
             return facts_of(job), make_work
 
-        return list(follower.follow(set_up))
+        try:
+            return list(follower.follow(set_up))
+        finally:
+            os.chdir(here)
+
+    def _setup(self, config: Config | TaskConfig, began_in: Path, sources: StoredSources | None) -> dict[str, Any]:
+        """What node 0 tells the others."""
+        return {
+            "config": as_stored(to_plain(config)),
+            "asked": own_settings(self.asked),
+            "moved_to": None if Path.cwd() == began_in else str(Path.cwd()),
+            "digests": {key: pin.digest for key, pin in sources.pins.items()} if sources else {},
+        }
 
     def _plan(self, config: Config | TaskConfig, folder: RunFolder, snapshot: Snapshot) -> tuple[Task, Job]:
+        make_task, several_nodes = task_maker(config, snapshot.read), self.cluster.nodes > 1
         task, job = plan_job(
-            task_maker(config, snapshot.read), to_plain(config), config.data, config.train_cfg, self.placement, folder
+            make_task, to_plain(config), config.data, config.train_cfg, self.placement, folder, several_nodes
         )
         return task, replace(job, deadline=self.limits.deadline, stop_after=self.limits.stop_after)
 
@@ -302,12 +334,6 @@ def _store(snapshot: Snapshot, folder: Path) -> StoredSources:
     return sources
 
 
-def _setup(config: Config | TaskConfig, sources: StoredSources | None) -> dict[str, Any]:
-    """What node 0 tells the others."""
-    pins = sources.pins if sources else {}
-    return {"config": as_stored(to_plain(config)), "digests": {key: pin.digest for key, pin in pins.items()}}
-
-
 def _require_same_length(task: Task, job: Job, origin: Checkpoint, changed: Changes) -> None:
     """A task's data cannot be stored. A new argument of the task may be what names other data."""
     if origin.manifest.data_fingerprint != job.plan.fingerprint and not any(
@@ -370,5 +396,5 @@ def _conclude(outcome: Outcome, folder: Path, signal: str) -> None:
         key = "train_cfg.patience" if ending is Ending.PATIENCE else "train_cfg.epoch"
         _log.info(f"This run has already finished, after {step} steps. To go on, raise {key}.")
     else:
-        why = ", early, as train_cfg.patience validations brought no new best" * (ending is Ending.PATIENCE)
+        why = ", early, with no new best for as long as train_cfg.patience allows" * (ending is Ending.PATIENCE)
         _log.info(f"Finished after {step} steps{why}. The run is in {folder}.")

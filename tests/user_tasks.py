@@ -1,5 +1,6 @@
 """Tasks as users write them, and some with the mistakes that users make."""
 
+import functools
 import json
 import os
 import random
@@ -117,6 +118,56 @@ class Bare(psenet.Task):
 
     def loss(self, model, batch):
         return F.cross_entropy(model(batch[0]), batch[1])
+
+
+class Habits(Bare):
+    """Splits at random, holds on to its model, augments in place, and has a mask of minus infinity."""
+
+    def __init__(self, sizes=()):
+        assert isinstance(sizes, list)
+        self.order = np.random.permutation(40).tolist()
+        self.model = nn.Sequential(nn.Linear(4, 3), nn.Dropout(0.1))
+        self.model.register_buffer("mask", paddle.full([2], -np.inf))
+
+    def build_model(self):
+        return self.model
+
+    def build_dataset(self, split):
+        random.shuffle(order := list(self.order))
+        items = [(*point(index), index, np.zeros(1)) for index in order]
+        return paddle.io.random_split(items, [30, 10])[split == "val"]
+
+    def transform(self, item, rng):
+        item[3][0] += 1
+        random.random(), np.random.random()
+        return item
+
+    def loss(self, model, batch):
+        journal({"training": model.training, "items": batch[2].tolist(), "touched": batch[3].max().item()})
+        return super().loss(model, batch)
+
+    def build_optimizer(self, model, learning_rate):
+        weight, bias = model.parameters()
+        return paddle.optimizer.Adam(learning_rate, parameters=[{"params": [weight]}, {"params": [bias], "beta1": 0.5}])
+
+
+@functools.cache
+def _one_model():
+    return nn.Linear(4, 3)
+
+
+class Misfit(Bare):
+    def __init__(self, fault):
+        self.fault = fault
+
+    def build_model(self):
+        return _one_model() if self.fault == "shared" else super().build_model()
+
+    def build_dataset(self, split):
+        return paddle.io.IterableDataset() if self.fault == "stream" else super().build_dataset(split)
+
+    def build_optimizer(self, model, learning_rate):
+        return paddle.optimizer.LBFGS(parameters=model.parameters()) if self.fault == "LBFGS" else None
 
 
 class Unfinished(psenet.Task):

@@ -4,6 +4,7 @@ import difflib
 import json
 import pickle
 from dataclasses import astuple
+from pathlib import PurePath
 from typing import Any
 
 from psenet.configs.loader.draft import Draft
@@ -83,7 +84,21 @@ def check_task_draft(draft: Draft, data: DataOptions) -> None:
 
 def check_task(config: TaskConfig, draft: Draft) -> None:
     _check_training(config.train_cfg, draft)
-    check_arguments(config.task.arguments, "task", draft)
+    for name, value in config.task.arguments:
+        if not _survives_json(value):
+            raise draft.error(
+                f"task.{name}",
+                f"task.{name} is {value!r}, which cannot be saved as JSON for a resume. Pass numbers, text, paths, "
+                "lists, and dicts whose keys are text, and build any other object inside your class.",
+            )
+
+
+def _survives_json(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _survives_json(part) for key, part in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_survives_json, value))
+    return isinstance(value, str | int | float | PurePath | None)
 
 
 def check_arguments(arguments: Arguments, key: str, draft: Draft) -> None:

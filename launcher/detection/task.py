@@ -1,5 +1,6 @@
 """Text detection as a `Task`. Only `data.val` chooses weights and thresholds; `data.test` is for information."""
 
+import contextlib
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
@@ -67,6 +68,13 @@ class TextDetection(Task):
 
     def sample(self, dataset: TrainingSamples, draw: Draw, rng: np.random.Generator) -> dict[str, Any]:
         return dataset[draw]
+
+    def stored_items(self, indices: Sequence[int]) -> list[Any]:
+        records, images = self._open("train"), []
+        for index in indices:
+            with contextlib.suppress(DataError):  # training passes over a few bad images
+                images.append(records[index].image)
+        return images
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         return collate(items)

@@ -15,6 +15,7 @@ from psenet.datasets.loading.order import Draw, rank_share
 from psenet.datasets.loading.plan import LoaderPlan
 from psenet.errors import DataChangedError, DataError, PSENetError
 from psenet.launcher.engine.job import Job
+from psenet.launcher.engine.seeding import idly, same_everywhere, working
 from psenet.launcher.engine.task import Task
 from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.system.user_code import describe_exception
@@ -43,10 +44,11 @@ def training_batches(job: Job, group: ProcessGroup) -> Iterator[list[Part]]:
     if job.loading.mode == "processes" and not job.names_main:
         multiprocessing.set_start_method("fork", force=True)
         try:
-            pairs = iter(loader)
+            with working(False):
+                pairs = iter(loader)
         except OSError:  # some sandboxes forbid it, and a strict overcommit policy may refuse it
             multiprocessing.set_start_method("spawn", force=True)
-    loaded = (Part(*pair) for pair in pairs or iter(loader))
+    loaded = (Part(*pair) for pair in idly(pairs or iter(loader)))
     return map(list, zip(*[loaded] * passes, strict=True))
 
 
@@ -87,8 +89,10 @@ class _Items:
     """A task with one of its data sets. A training item is asked for by its `Draw`, and any other by its index."""
 
     def __init__(self, make_task: Callable[[], Task], split: str, length: int | None, seed: int) -> None:
-        self._task, self._seed = make_task(), seed
-        self._dataset = self._task.build_dataset(split)
+        with same_everywhere():
+            self._task, self._seed = make_task(), seed
+        with same_everywhere():  # anew, so that both splits get the same numbers
+            self._dataset = self._task.build_dataset(split)
         if length is not None and len(self._dataset) != length:
             raise DataChangedError(
                 f'{type(self._task).__name__}.build_dataset("{split}") has changed: the run began with {length:,} '
@@ -100,6 +104,7 @@ class _Items:
         index = key.record if isinstance(key, Draw) else key
         return self._dataset.item_name(index) if hasattr(self._dataset, "item_name") else f"item {index}"
 
+    @working()
     def __getitem__(self, key: Draw | int) -> _Item:
         if not isinstance(key, Draw):
             return _Item(self._task, self.name(key), self._dataset[key])

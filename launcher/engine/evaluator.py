@@ -14,8 +14,9 @@ from psenet.launcher.engine.evaluation import Evaluation, EvaluationStopped
 from psenet.launcher.engine.job import Job
 from psenet.launcher.engine.recorder import Recorder
 from psenet.launcher.engine.schedule import EarlyStopping, Position
+from psenet.launcher.engine.seeding import idly, same_everywhere, seed_step
 from psenet.launcher.engine.task import Task
-from psenet.launcher.engine.trainer import build_model, load, seed_generators
+from psenet.launcher.engine.trainer import Trainer, build_model, load
 from psenet.launcher.runs import best
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.metrics import Row, read_rows
@@ -29,16 +30,10 @@ _log = logging.getLogger(__name__)
 
 class Evaluator:
     def __init__(
-        self,
-        task: Task,
-        job: Job,
-        group: ProcessGroup,
-        recorder: Recorder,
-        weights: Callable[[], Arrays],
-        must_stop: Callable[[], bool],
+        self, job: Job, group: ProcessGroup, recorder: Recorder, trainer: Trainer, must_stop: Callable[[], bool]
     ) -> None:
-        self._task, self._job, self._group, self._recorder = task, job, group, recorder
-        self._present_weights, self._must_stop = weights, must_stop
+        self._job, self._group, self._recorder = job, group, recorder
+        self._trainer, self._must_stop = trainer, must_stop
         self._leads, self._stopping = group.rank == 0, EarlyStopping(job.metric, job.options.patience)
         self.ended_early = job.ended_early
         #: The best so far, whose weights may still be waiting for the disk.
@@ -47,10 +42,17 @@ class Evaluator:
             self._stopping.update(row)
 
     def begin(self) -> bool:
-        """Make up for what a stop cut short. A new run tries one batch, so that a mistake shows now, not in an hour."""
+        """Make up for what a stop cut short. A new validation tries one batch, so that a mistake shows at once."""
         job = self._job
-        if job.val_fingerprint and not job.start.step:
+        is_new = self._best is None or self._best.val_fingerprint != job.val_fingerprint
+        if job.val_fingerprint and self._group.gather(is_new)[0]:
             self._has_metric(self._evaluate("val", job.start, None, is_trial=True))
+        if self._leads and job.last_step > job.start.step:
+            with self._recorder.waiting_for_disk(f"checking {best.WEIGHTS}"):
+                name = best.set_aside_unless(job.folder.path, job.val_fingerprint)
+            if name:
+                self._best = None
+                _log.warning(f"This run no longer validates as it did, so its best weights are now named {name}.")
         return self.run(job.owed, job.start)
 
     def run(self, names: Sequence[str], position: Position) -> bool:
@@ -104,7 +106,7 @@ class Evaluator:
             if self._leads:
                 weights = read_weights(self._job.folder.path / best.WEIGHTS) if kept else self._present_weights()
             load(self._model.state_dict(), weights, self._group)  # each rank's BatchNorm statistics are its own
-            seed_generators(self._job.options.seed, position.step, self._group.rank)
+            seed_step(self._job.options.seed, position.step, self._group.rank)
             return self._model
 
         self._group.link.enter(Phase(f"preparing to evaluate on data.{name}", starting=is_trial))
@@ -116,7 +118,7 @@ class Evaluator:
             is_trial=is_trial,
             group=self._group,
             load_model=load_model,
-            load_batches=lambda: self._batches,
+            load_batches=lambda: (self._batches[0], idly(self._batches[1])),
             show=functools.partial(self._recorder.keep_pictures, name, position.step),
             store=self._recorder.store,
             must_stop=self._must_stop,
@@ -139,13 +141,27 @@ class Evaluator:
         _log.warning(f"No best weights are kept, since {source} returns no {name!r}. {remedy}")
         return False
 
+    def _present_weights(self) -> Arrays:
+        return self._trainer.state().for_inference()
+
+    @functools.cached_property
+    def _task(self) -> Task:
+        """Not the trainer's, which may hold on to its model."""
+        return self._job.new_task()
+
     @functools.cached_property
     def _model(self) -> paddle.nn.Layer:
         model = build_model(self._task, self._job.options.seed)
+        if {id(one) for one in model.parameters()} & {id(one) for one in self._trainer.model.parameters()}:
+            raise ConfigError(
+                f"{type(self._task).__name__}.build_model returns layers that all instances share, so validating "
+                "would disturb training. Build the layers in that method, and not in the module."
+            )
         model.eval()
         return model
 
     @functools.cached_property
     def _batches(self) -> tuple[int, Iterable[Any]]:
-        length = len(self._task.build_dataset("val"))
+        with same_everywhere():
+            length = len(self._task.build_dataset("val"))
         return length, validation_batches(self._job, self._group, length)

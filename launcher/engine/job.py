@@ -9,6 +9,7 @@ from psenet.configs.schema.training import TrainConfig
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan
 from psenet.launcher.engine.schedule import EarlyStopping, Position
+from psenet.launcher.engine.seeding import same_everywhere
 from psenet.launcher.engine.task import Plan, Task
 from psenet.launcher.runs.checkpoint import Checkpoint
 from psenet.launcher.runs.folder import RunFolder
@@ -53,6 +54,10 @@ class Job:
         """Best weights compare only with others of the same."""
         fingerprint = self.plan.val_fingerprint if self.options.eval_every else None
         return fingerprint and fingerprint + f" {self.metric}" * (self.metric != self.plan.best)
+
+    def new_task(self) -> Task:
+        with same_everywhere():
+            return self.make_task()
 
     @property
     def is_idle(self) -> bool:

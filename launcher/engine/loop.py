@@ -10,6 +10,7 @@ from psenet.launcher.engine.batches import training_batches
 from psenet.launcher.engine.evaluator import Evaluator
 from psenet.launcher.engine.job import Ending, Job, Outcome
 from psenet.launcher.engine.recorder import Recorder
+from psenet.launcher.engine.seeding import working
 from psenet.launcher.engine.trainer import Trainer
 from psenet.launcher.runs.checkpoint import State
 from psenet.launcher.runtime.link import Phase
@@ -22,13 +23,13 @@ _NOTABLE_SHARE = 0.3
 
 
 @sharing_lmdb()  # the task and its loader threads may all open one LMDB
+@working()
 def train_rank(job: Job, group: ProcessGroup) -> Outcome:
     batches = training_batches(job, group)
-    task = job.make_task()
-    trainer = Trainer(task, job.options, job.order.batch_size, group, job.plan.noun)
+    trainer = Trainer(job.new_task(), job.options, job.order.batch_size, group, job.plan.noun)
     trainer.restore(_first_state(job) if group.rank == 0 else State({}, {}))
     recorder, pace = Recorder(job, group), Pace(job, group)
-    evaluator = Evaluator(task, job, group, recorder, lambda: trainer.state().for_inference(), pace.must_stop)
+    evaluator = Evaluator(job, group, recorder, trainer, pace.must_stop)
 
     position = job.start
     going = evaluator.begin()

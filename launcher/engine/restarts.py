@@ -54,7 +54,7 @@ def work_of(job: Job) -> Work:
 
 def facts_of(job: Job) -> Facts:
     """What must be the same on all nodes."""
-    return {"training data": job.plan.fingerprint, **job.plan.facts}
+    return {"training data": job.plan.fingerprint, "source weights": repr(job.plan.weights), **job.plan.facts}
 
 
 def memory_advice(job: Job) -> str:

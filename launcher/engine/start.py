@@ -1,6 +1,7 @@
 """From a task to a job: check it, find what to resume, and ready the run folder, which changes only at the end."""
 
 import contextlib
+import hashlib
 import logging
 import math
 import shlex
@@ -10,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from psenet.configs.schema.training import LoaderConfig, TrainConfig
 from psenet.datasets.loading.handles import sharing_lmdb
 from psenet.datasets.loading.order import SampleOrder
@@ -17,6 +20,7 @@ from psenet.datasets.loading.plan import Machine, plan_loading
 from psenet.errors import CheckpointError, ConfigError, DataError, InputError, PSENetError, StorageError
 from psenet.launcher.engine.job import Job
 from psenet.launcher.engine.schedule import learning_rate
+from psenet.launcher.engine.seeding import same_everywhere
 from psenet.launcher.engine.task import Task
 from psenet.launcher.runs import best
 from psenet.launcher.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint, Manifest, OriginalCheckpoint, flat_config
@@ -127,6 +131,7 @@ def plan_job(
     options: TrainConfig,
     placement: Placement,
     folder: RunFolder,
+    several_nodes: bool = False,
 ) -> tuple[Task, Job]:
     """Check a task's data and settings against this node. The task is the parent's own instance."""
     _check_devices(options, placement)
@@ -137,6 +142,8 @@ def plan_job(
     with _asking("Building the task and its data sets"):
         task = make_task()
         plan = task.prepare()
+    if several_nodes:
+        plan = replace(plan, facts={**plan.facts, "samples": _digest_of_samples(task, plan.length)})
     order = SampleOrder(plan.length, data.batch_size, options.seed, plan.weights)
     if shortfall := order.shortfall(plan.noun):
         raise DataError(shortfall)
@@ -180,8 +187,6 @@ def open_run(task: Task, job: Job, destination: Destination, origin: Found | Non
         _announce_resume(job, checkpoint.manifest, changes)
     if checkpoint and not job.is_idle and isinstance(origin, Checkpoint) and job.folder.owns(origin.folder):
         _keep_if_changed(job, checkpoint, changes)
-    if job.last_step > job.start.step and (name := best.set_aside_unless(job.folder.path, job.val_fingerprint)):
-        _log.warning(f"This run no longer validates as it did, so its best weights so far are now named {name}.")
     return job
 
 
@@ -189,14 +194,8 @@ def model_shapes(task: Task) -> dict[str, Shape]:
     """The model is built on the CPU, so the parent takes no device's memory. A calling program notices nothing."""
     import paddle
 
-    device, generators = paddle.get_device(), paddle.get_rng_state("cpu")
-    paddle.set_device("cpu")
-    try:
-        with _asking(f"{type(task).__name__}.build_model"):
-            model = task.build_model()
-    finally:
-        paddle.set_device(device)
-        paddle.set_rng_state(generators, "cpu")
+    with _asking(f"{type(task).__name__}.build_model"):
+        model = task.build_model()
     if not isinstance(model, paddle.nn.Layer) or all(parameter.stop_gradient for parameter in model.parameters()):
         raise ConfigError(
             f"{type(task).__name__}.build_model returned a {type(model).__name__} with nothing to train. "
@@ -209,12 +208,31 @@ def model_shapes(task: Task) -> dict[str, Shape]:
 def _asking(what: str) -> Iterator[None]:
     """Runs a task's code in the parent, where a failure is the input's and no restart would help."""
     try:
-        with sharing_lmdb():
+        with sharing_lmdb(), same_everywhere():
             yield
     except PSENetError:
         raise
     except Exception as error:
         raise InputError(f"{what} failed:\n{format_exception(error)}") from error
+
+
+def _digest_of_samples(task: Task, length: int) -> str:
+    """Of a few items from all over the training set. Empty if they differ from one reading to the next."""
+
+    def summary(value: Any) -> Any:
+        if isinstance(value, Mapping | list | tuple):
+            return [summary(part) for part in (value.values() if isinstance(value, Mapping) else value)]
+        array = np.asarray(value)
+        if array.dtype.kind == "f":  # whose last bits depend on the processor
+            return array.shape, f"{np.abs(array).sum(dtype=float):.4g}"
+        return None if array.dtype.hasobject else hashlib.sha256(array.tobytes()).hexdigest()
+
+    def digest() -> str:
+        with _asking("Reading the task's training set"):
+            items = task.stored_items(sorted({index * length // 16 for index in range(16)}))
+            return hashlib.sha256(repr(summary(items)).encode()).hexdigest()
+
+    return first if (first := digest()) == digest() else ""
 
 
 def _names(config: dict[str, Any]) -> Iterator[tuple[str, str]]:

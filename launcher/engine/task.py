@@ -3,7 +3,7 @@
 import abc
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,9 @@ from psenet.datasets.loading.handles import intercept_in, sharing_lmdb
 from psenet.datasets.loading.order import Draw
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.engine.evaluation import Evaluation
+from psenet.launcher.engine.seeding import same_everywhere
 from psenet.launcher.runs.checkpoint import Arrays
+from psenet.launcher.runs.inputs import as_stored
 from psenet.launcher.runs.metrics import Row, task_values
 from psenet.launcher.runs.saved_model import SavedModel
 from psenet.models.weights.fitting import Shape, fit_weights
@@ -56,7 +58,8 @@ class Task(abc.ABC):
     """A model with its data and its loss. The config's `task` section names the class and gives its arguments.
 
     Each process builds an instance of its own, and each loader thread too, so an instance and its data sets may hold
-    open files. What one instance changes in itself, no other sees and no checkpoint keeps.
+    open files. The global generators are seeded alike for each of them, so a random split is the same everywhere.
+    What one instance changes in itself, no other sees and no checkpoint keeps.
     """
 
     @abc.abstractmethod
@@ -118,7 +121,12 @@ class Task(abc.ABC):
 
     def sample(self, dataset: Any, draw: Draw, rng: np.random.Generator) -> Any:
         """One training item, in a loader."""
-        return self.transform(dataset[draw.record], rng)
+        return self.transform(_copy_of(dataset[draw.record]), rng)
+
+    def stored_items(self, indices: Sequence[int]) -> list[Any]:
+        """Some training items with no augmentation, by which nodes compare their data."""
+        dataset = self.build_dataset("train")
+        return [dataset[index] for index in indices]
 
     def validate(self, evaluation: Evaluation) -> Row | None:
         """Do this rank's share of an evaluation. Rank 0 returns the values for `metrics.jsonl`."""
@@ -131,14 +139,32 @@ class Task(abc.ABC):
         return ", ".join(f"{key} {value:.4f}" for key, value in task_values(row).items())
 
     def _length(self, split: str) -> int | None:
-        if (dataset := self.build_dataset(split)) is None:
+        from paddle.io import DataLoader, IterableDataset
+
+        with same_everywhere():
+            dataset = self.build_dataset(split)
+        if dataset is None:
             return None
         call = f'{type(self).__name__}.build_dataset("{split}")'
+        if isinstance(dataset, IterableDataset | DataLoader):
+            raise ConfigError(
+                f"{call} returned a {type(dataset).__name__}, which can only be read from its start. An exact resume "
+                "reads items by index: return a data set with __len__ and __getitem__, and psenet makes the batches."
+            )
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise ConfigError(f"{call} returned a {type(dataset).__name__}. Give it __len__ and __getitem__.")
         if not len(dataset):
             raise DataError(f"{call} returned an empty data set. Check where it looks for its data.")
         return len(dataset)
+
+
+def _copy_of(item: Any) -> Any:
+    """A transform may work in place, and a data set may hand out the very arrays that it holds."""
+    if type(item) is dict:
+        return {key: _copy_of(value) for key, value in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(map(_copy_of, item))
+    return np.array(item) if isinstance(item, np.ndarray) else item
 
 
 def build_task(section: TaskSection) -> Task:
@@ -150,4 +176,4 @@ def build_task(section: TaskSection) -> Task:
         check_arguments(maker, dict(section.arguments), section.type, "task")
         for base in maker.__mro__:
             intercept_in(base.__module__)
-        return maker(**dict(section.arguments))
+        return maker(**as_stored(dict(section.arguments)))  # the same at a resume, and on every node

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from psenet.launcher.engine.evaluation import check_means
 from psenet.launcher.engine.gradients import Gradients
 from psenet.launcher.engine.optimizer import LossScaler, MovingAverage, Optimizer, Tensors, build_optimizer
 from psenet.launcher.engine.schedule import Position, learning_rate
+from psenet.launcher.engine.seeding import seed_all, seed_step
 from psenet.launcher.engine.task import Task
 from psenet.launcher.runs.checkpoint import Arrays, State
 from psenet.launcher.runtime.process_group import ProcessGroup
@@ -54,12 +54,13 @@ class Trainer:
 
     def state(self) -> State:
         weights, others = self.model.state_dict(), self._other_state()
-        return State(*({key: tensor.numpy() for key, tensor in tensors.items()} for tensors in (weights, others)))
+        arrays = [{key: tensor.numpy() for key, tensor in tensors.items()} for tensors in (weights, others)]
+        return State(arrays[0], arrays[1], buffers=frozenset(name for name, _ in self.model.named_buffers()))
 
     def step(self, parts: Sequence[Part], position: Position, stop: bool) -> tuple[dict[str, float], bool]:
         """Take the step that starts at `position`. Returns its values, and whether any rank wants to `stop`."""
         options, scale = self._options, self._scaler.scale if self._scaler else 1.0
-        seed_generators(options.seed, position.step, self._group.rank)
+        seed_step(options.seed, position.step, self._group.rank)
         means = sum(self._backward(part, scale, last=part is parts[-1]) for part in parts)
         *totals, stops, square = self._gradients.exchange(paddle.concat([means, paddle.full([1], float(stop))]))
 
@@ -124,21 +125,13 @@ class Trainer:
 
 
 def build_model(task: Task, seed: int) -> paddle.nn.Layer:
-    _seed(seed)
+    seed_all(seed)
     model = task.build_model()
+    if paddle.get_device() != "cpu" and any(parameter.place.is_cpu_place() for parameter in model.parameters()):
+        model.to(paddle.get_device())  # the task's constructor has built it
     if not model.training:  # else those parts stay in eval mode that the task has put there
         model.train()
     return model
-
-
-def seed_generators(seed: int, step: int, rank: int) -> None:
-    """Dropout and the like then depend on where a run stands, and not on how it got there."""
-    _seed(int(np.random.SeedSequence((seed, step, rank), spawn_key=(1,)).generate_state(1)[0]))
-
-
-def _seed(seed: int) -> None:
-    for seeder in (paddle.seed, np.random.seed, random.seed):
-        seeder(seed)
 
 
 def load(tensors: Tensors, arrays: Arrays, group: ProcessGroup) -> None:

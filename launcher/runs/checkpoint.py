@@ -33,6 +33,8 @@ class State:
     weights: Arrays
     #: Keyed `<parameter>/<slot>`, where a slot is such as `moment1`, `velocity` or `ema`.
     optimizer: Arrays
+    #: The keys of `weights` that are not trained, and so may be infinite on purpose, as an attention mask is.
+    buffers: frozenset[str] = frozenset()
 
     @property
     def size(self) -> int:
@@ -90,7 +92,8 @@ class Checkpoint:
                 raise Damaged(f"{path} cannot be read ({error.strerror})") from error
             if not load:
                 return self
-            return replace(self, state=State(*(read_weights(self.folder / name, opened[name]) for name in opened)))
+            weights, optimizer = (read_weights(self.folder / name, opened[name]) for name in opened)
+            return replace(self, state=State(weights, optimizer))
 
     def read(self) -> State:
         return self.state or State(read_weights(self.folder / WEIGHTS), read_weights(self.folder / OPTIMIZER))

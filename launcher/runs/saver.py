@@ -142,7 +142,7 @@ class Saver:
 
 def _require_finite(manifest: Manifest, state: State) -> None:
     for key, array in (*state.weights.items(), *state.optimizer.items()):
-        if not np.isfinite(array).all():
+        if key not in state.buffers and not np.isfinite(array).all():
             raise NonFiniteError(
                 f"After step {manifest.step}, {key} is not finite, so it was not saved. Any earlier "
                 "checkpoint is kept. Lower train_cfg.lr, or set train_cfg.clip_grad or train_cfg.warmup_steps."

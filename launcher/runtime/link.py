@@ -66,6 +66,8 @@ class Cause(enum.Enum):
     CRASH = enum.auto()
     #: Contact with another rank was lost.
     ECHO = enum.auto()
+    #: The device's library failed. It does that for a fault of its own, and also when a peer is gone.
+    DEVICE = enum.auto()
     #: The rank itself could not allocate.
     ALLOCATION = enum.auto()
     #: The host's memory ran out in a loader, or the kernel killed a process for it.
@@ -98,6 +100,8 @@ def _cause_of(error: BaseException) -> Cause:
         return Cause.ALLOCATION
     if isinstance(error.__cause__, MemoryError) or (isinstance(error, cv2.error) and error.code == cv2.Error.StsNoMem):
         return Cause.HOST_MEMORY
+    if "(External)" in str(error):  # Paddle's mark on what CUDA, NCCL or a plug-in returns
+        return Cause.DEVICE
     return Cause.KILLED if isinstance(error.__cause__, processes.Killed) else Cause.CRASH
 
 

@@ -31,7 +31,8 @@ _log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
 _STARTUP_GRACE_SECONDS = 20
-#: How long an echo waits for the failure that caused it.
+#: These may only follow from another rank's failure, and wait this long for that.
+_DOUBT = {Cause.DEVICE: 1, Cause.ECHO: 2}
 _ECHO_SECONDS = 2.0
 #: How long a save may go on after a failure.
 _FINISHING_SECONDS = 4.0
@@ -142,11 +143,13 @@ class _Attempt:
     def _first_cause(self) -> PSENetError | None:
         if not self._failures:
             return None
-        rank, failure = min(self._failures, key=lambda pair: pair[1].cause is Cause.ECHO)
-        if failure.cause is not Cause.ECHO or not self._phases:
+        rank, failure = min(self._failures, key=lambda pair: _DOUBT.get(pair[1].cause, 0))
+        if failure.cause not in _DOUBT or not self._phases:
             return self._explain(rank, failure)
         if time.monotonic() - self._failed_at < _ECHO_SECONDS:
             return None
+        if failure.cause is Cause.DEVICE:
+            return self._explain(rank, failure)
         return self._stuck(str(self._explain(rank, failure)))  # gloo blames the rank that waited
 
     def _explain(self, rank: int, failure: Failure) -> PSENetError:

@@ -94,9 +94,13 @@ def locked(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             with files.writing_to(folder):
-                folder.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context((folder / LOCK).open("ab"))
-                lease = _take_lease(folder, _lock(lock.fileno(), folder))
+                while True:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    lock = stack.enter_context((folder / LOCK).open("ab"))
+                    has_locks = _lock(lock.fileno(), folder)
+                    if (folder / LOCK).exists():  # else the run that we waited for has taken its empty folder away
+                        break
+                lease = _take_lease(folder, has_locks)
                 handle = None
                 if sys.platform != "win32":  # which lets nobody move or delete a folder with an open file in it
                     stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))

@@ -11,7 +11,7 @@ from psenet.datasets.images import encode_png
 from psenet.datasets.sources.generated import GeneratedText
 from tests.runs import ROOT, column, rows, train_here
 
-RUN = ROOT / "tests" / "fixtures" / "run_v1"
+RUN, TRAINED = (ROOT / "tests" / "fixtures" / name for name in ("run_v1", "export_v1_paddle"))
 OPTIONS = (
     "train_cfg.accumulate=2",
     "train_cfg.ema=0.9",
@@ -47,27 +47,42 @@ def test_a_run_that_is_stopped_resumed_and_killed_has_the_losses_of_two_cpu_rank
     assert column(tmp_path / "run", "images", "eval") == [3]
 
 
+LOGITS = """
+import sys
+import numpy as np
+from psenet.datasets.images import read_image
+from psenet.launcher.commands import main
+from psenet.launcher.inference.loading import load_model
+
+run, device = sys.argv[1:]
+assert main(["export", run, "export"]) == 0
+for name, path, place in (("run", run, device), ("export", "export", device), ("cpu", run, "cpu")):
+    model = load_model(path)
+    np.save(name, model.predictor(model.place(place)).logits(read_image("a.png")).maps)
+"""
+
+
 def test_evaluate_predict_and_export_give_what_the_cpu_does(tmp_path, python, device, variables):
     (tmp_path / "a.png").write_bytes(encode_png(GeneratedText("val")[0].image))
 
-    def psenet(*arguments):
-        return python("-m", "psenet", *arguments, env=variables)
+    def results(*arguments, on_device=()):
+        places = (("cpu",), (device, *on_device))
+        commands = [python("-m", "psenet", *arguments, "--json", "--device", *on, env=variables) for on in places]
+        return [json.loads(re.search(r"^\{.*", command.finish(), re.M)[0]) for command in commands]
 
-    def result(command):
-        return next(json.loads(line) for line in command.finish().splitlines() if line.startswith("{"))
+    options = ("-o", "data.val.length=3", "--split", "val")
+    wanted, found = results("evaluate", TRAINED, *options, on_device=("--nprocs", "2"))
+    assert found == wanted
+    assert wanted["hmean"] > 0.5
 
-    evaluate = ("evaluate", RUN, "--json", "-o", "data.val.length=4", "--split", "val", "--device")
-    on_cpu, on_devices = psenet(*evaluate, "cpu"), psenet(*evaluate, device, "--nprocs", "2")
-    assert result(on_devices) == result(on_cpu)
-    assert result(on_cpu)["hmean"] > 0
-
-    export = psenet("export", RUN, "export")
-    wanted = result(psenet("predict", RUN, "a.png", "--json", "--device", "cpu"))["detections"]
-    export.finish()
+    wanted, found = ([word["polygon"] for word in one["detections"]] for one in results("predict", TRAINED, "a.png"))
     assert wanted
-    for command in [psenet("predict", model, "a.png", "--json", "--device", device) for model in (RUN, "export")]:
-        found = result(command)["detections"]
-        np.testing.assert_allclose(*([word["polygon"] for word in words] for words in (found, wanted)), atol=1)
+    np.testing.assert_allclose(found, wanted, atol=1)
+
+    python("-c", LOGITS, RUN, device, env=variables).finish()
+    wanted = np.load(tmp_path / "cpu.npy")
+    for name in ("run", "export"):
+        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), wanted, atol=1e-4 * np.abs(wanted).max())
 
 
 def test_batches_are_prefetched_and_a_step_copies_to_the_host_once(tmp_path, python, simulated):

@@ -40,6 +40,57 @@ def test_a_resume_in_mid_epoch_is_exact(kind):
     assert ("mean_square" in slots) == (kind == "OwnHooks")
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_task_with_common_habits_trains_on_its_own_split_and_in_train_mode(tmp_path, python, workers):
+    options = ("train_cfg.best=-loss", f"data.num_workers={workers}")
+    python(ROOT / "dist_train.py", write_config(tmp_path, "Habits", sizes=[1]), "-o", *options).finish()
+    calls = [json.loads(line) for line in Path("journal").read_text().splitlines()]
+    trained, validated = ([call for call in calls if call["training"] is mode] for mode in (True, False))
+    assert len(trained) == 15
+    assert {call["touched"] for call in trained} == {1}
+    items = [{item for call in side for item in call["items"]} for side in (trained, validated)]
+    assert (len(items[0]), len(items[1]), items[0] & items[1]) == (30, 10, set())
+
+
+def test_parameter_groups_resume_exactly_and_a_tuple_is_a_list_from_the_start():
+    habits = config("Habits", sizes=(1, 2))
+    train_here("whole", "train_cfg.best=-loss", config=habits)
+    train_here("broken", "train_cfg.best=-loss", config=habits, stop_after=3)
+    train_here("broken", config=None, resume=True)
+    assert stored("broken") == stored("whole")
+    slots = read_weights(Path("whole/checkpoint.pdopt"))
+    assert slots["0.bias/beta1_pow_acc"] == pytest.approx(0.5**16)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("shared", "layers that all instances share"),
+        ("stream", "IterableDataset, which can only be read from its start"),
+        ("LBFGS", "LBFGS that cannot be used"),
+        ({1: "a"}, "task.fault is {1: 'a'}, which cannot be saved"),
+        (np.ones(2), "task.fault is array"),
+    ],
+)
+def test_what_cannot_be_resumed_is_refused(fault, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        train_here("run", "train_cfg.best=-loss", config=config("Misfit", fault=fault))
+
+
+def test_a_mistyped_best_at_a_resume_costs_no_step_and_no_weights():
+    train_here("run", config=config(), stop_after=6)
+    before = stored("run")
+    with pytest.raises(ConfigError, match="best is '-eror'"):
+        train_here("run", "train_cfg.best=-eror", config=config(), resume=True)
+    assert stored("run") == before
+
+
+def test_a_resume_takes_a_required_key_from_the_stored_options():
+    incomplete = config() | {"train_cfg": {"dashboards": [], "eval_every": 0}}
+    train_here("run", "train_cfg.epoch=1", config=incomplete, stop_after=1)
+    assert "Finished after 5 steps" in train_here("run", config=incomplete, resume=True)
+
+
 def test_a_parameter_with_no_gradient_is_left_alone_even_by_weight_decay():
     train_here("run", *EVERYTHING, config=config(), stop_after=1)
     first = read_weights(Path("run/checkpoint.pdparams"))
@@ -191,7 +242,9 @@ def main():
 
 def test_a_task_in_a_script_needs_the_main_guard(tmp_path, python):
     (tmp_path / "bare.py").write_text(SCRIPT + "main()\n")
-    bare, prompt = python("bare.py"), python("-c", SCRIPT + "main()\n")
+    bare = python("bare.py")
+    bare.finish(1)
+    prompt = python("-c", SCRIPT + "main()\n")
     assert re.search(r'ConfigError: \S*bare.py:10: .*Put this line under `if __name__ == "__main__":`', bare.finish(1))
     assert "Move it to a module" in prompt.finish(1)
     assert not (tmp_path / "run").exists()

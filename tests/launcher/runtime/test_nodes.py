@@ -12,12 +12,15 @@ import pytest
 
 import psenet
 from benchmarks.processes import wait_for
+from psenet.configs.loader import to_plain
 from psenet.datasets.images import encode_png, read_image
 from psenet.errors import ConfigError, RunError
+from psenet.launcher.resolve import own_settings, shared_settings, with_own_settings
 from psenet.launcher.runtime import rendezvous
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.rendezvous import Follower, Identity, Leader
 from psenet.launcher.runtime.signals import StopSignals
+from tests import user_tasks
 from tests.label_files import write_set
 from tests.runs import ROOT, TINY, Command, column, free_port, linux_only, manifest, rows, weights
 
@@ -110,6 +113,18 @@ def test_a_node_with_other_pixels_is_refused_by_name(tmp_path, node):
     changed.write_bytes(encode_png(np.ascontiguousarray(read_image(changed)[::-1])))
     for command in [node(number, "--data", "labels") for number in (0, 1)]:
         assert re.search(r"different data: node 1 on \S+ differs from node 0 on \S+ in its samples", command.finish(2))
+
+
+def test_a_node_keeps_only_the_paths_in_which_its_command_differs():
+    def command(**arguments):
+        return psenet.load_config(user_tasks.config(**{"path": "typed", "num_images": 5, "profile": "a"} | arguments))
+
+    stored, leaders = to_plain(command(path="stored")), own_settings(command())
+    assert with_own_settings(stored, leaders, command()) == command(path="stored")
+    assert with_own_settings(stored, leaders, command(path="own")) == command(path="own")
+    assert shared_settings(command(path="own")) == shared_settings(command())
+    for other in (command(num_images=6), command(profile="b")):
+        assert shared_settings(other) != shared_settings(command())
 
 
 def identity(**changes):

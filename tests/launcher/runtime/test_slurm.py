@@ -48,6 +48,7 @@ def slurm(tmp_path):
     (folder / "munge.key").write_bytes(os.urandom(128))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "PYTHONPATH": str(ROOT), "PATH": path}
+    variables["OMP_NUM_THREADS"] = "1"  # as the run that it is compared with has
     daemons = []
 
     def start(*command):
