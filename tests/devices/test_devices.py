@@ -49,6 +49,7 @@ def test_a_run_that_is_stopped_resumed_and_killed_has_the_losses_of_two_cpu_rank
 
 LOGITS = """
 import sys
+from pathlib import Path
 import numpy as np
 from psenet.datasets.images import read_image
 from psenet.launcher.commands import main
@@ -57,7 +58,7 @@ from psenet.launcher.inference.loading import load_model
 run, device = sys.argv[1:]
 assert main(["export", run, "export"]) == 0
 for name, path, place in (("run", run, device), ("export", "export", device), ("cpu", run, "cpu")):
-    model = load_model(path)
+    model = load_model(Path(path))
     np.save(name, model.predictor(model.place(place)).logits(read_image("a.png")).maps)
 """
 
