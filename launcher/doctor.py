@@ -98,6 +98,19 @@ def _paddle(visible: dict[str, int]) -> Iterator[Finding]:
         yield Finding("note", "Devices", "CPU only, though an NVIDIA driver is installed", remedy)
     else:
         yield Finding("ok", "Devices", "CPU only")
+    yield _cpu_kernels()
+
+
+def _cpu_kernels() -> Finding:
+    from psenet.models.ops import has_fast_bfloat16
+    from psenet.models.ops.cpu import onednn
+
+    if version := onednn.version():
+        return Finding("ok", "CPU kernels", f"oneDNN {version}, in float32{' and bfloat16' * has_fast_bfloat16()}")
+    remedy = "A CPU is several times as fast with the wheel for x86-64 Linux, in WSL 2 too, or with an ONNX export."
+    return Finding(
+        "note", "CPU kernels", "plain layers, since this Paddle has no oneDNN 3 that psenet can call", remedy
+    )
 
 
 def _shared_memory(free: int | None) -> Finding:

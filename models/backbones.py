@@ -10,13 +10,12 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.nn import functional as F
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from psenet.configs.schema import STAGE_CHANNELS, BackboneConfig
 from psenet.errors import ConfigError
 from psenet.models.ops.batch_norm import freeze
-from psenet.models.ops.layers import Conv, ConvBlock, FoldableNorm, ReLU, ResNetConv
+from psenet.models.ops.layers import Conv, ConvBlock, FoldableNorm, MaxPool, ReLU, composite
 from psenet.system.user_code import check_arguments, describe_exception, import_subclass
 
 _STRIDES = (4, 8, 16, 32)
@@ -28,9 +27,10 @@ _TRIAL_SHAPE = (1, 3, 128, 160)
 def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
     if inputs == outputs and stride == 1:
         return nn.Identity()
-    return nn.Sequential(ResNetConv(inputs, outputs, 1, stride), FoldableNorm(outputs))
+    return nn.Sequential(Conv(inputs, outputs, 1, stride), FoldableNorm(outputs))
 
 
+@composite
 class BasicBlock(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -44,13 +44,14 @@ class BasicBlock(nn.Layer):
         return self.relu(self.bn2(self.conv2(y)), plus=self.downsample(x))
 
 
+@composite
 class Bottleneck(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         width = outputs // 4
-        self.conv1, self.bn1 = ResNetConv(inputs, width, 1), FoldableNorm(width)
-        self.conv2, self.bn2 = ResNetConv(width, width, 3, stride), FoldableNorm(width)
-        self.conv3, self.bn3 = ResNetConv(width, outputs, 1), FoldableNorm(outputs)
+        self.conv1, self.bn1 = Conv(inputs, width, 1), FoldableNorm(width)
+        self.conv2, self.bn2 = Conv(width, width, 3, stride), FoldableNorm(width)
+        self.conv3, self.bn3 = Conv(width, outputs, 1), FoldableNorm(outputs)
         self.downsample = _shortcut(inputs, outputs, stride)
         self.relu = ReLU()
 
@@ -72,6 +73,7 @@ _RESNETS = {
 }
 
 
+@composite
 class ResNet(nn.Layer):
     """A ResNet whose stem is three 3x3 convolutions (`deep`) or one 7x7 (`classic`)."""
 
@@ -79,10 +81,11 @@ class ResNet(nn.Layer):
         super().__init__()
         self.relu = ReLU()
         self.deep_stem = config.stem == "deep"
-        self.conv1, self.bn1 = ResNetConv(3, 64, 3 if self.deep_stem else 7, stride=2), FoldableNorm(64)
+        self.conv1, self.bn1 = Conv(3, 64, 3 if self.deep_stem else 7, stride=2), FoldableNorm(64)
         if self.deep_stem:
-            self.conv2, self.bn2 = ResNetConv(64, 64, 3), FoldableNorm(64)
-            self.conv3, self.bn3 = ResNetConv(64, 128, 3), FoldableNorm(128)
+            self.conv2, self.bn2 = Conv(64, 64, 3), FoldableNorm(64)
+            self.conv3, self.bn3 = Conv(64, 128, 3), FoldableNorm(128)
+        self.pool = MaxPool(3, stride=2)
 
         (block, depths), channels = _RESNETS[config.type], config.channels
         self.layer1 = _stage(block, depths[0], 128 if self.deep_stem else 64, channels[0], stride=1)
@@ -100,12 +103,13 @@ class ResNet(nn.Layer):
         if self.deep_stem:
             x = self.relu(self.bn2(self.conv2(x)))
             x = self.relu(self.bn3(self.conv3(x)))
-        c2 = self.layer1(F.max_pool2d(x, kernel_size=3, stride=2, padding=1))
+        c2 = self.layer1(self.pool(x))
         c3 = self.layer2(c2)
         c4 = self.layer3(c3)
         return [c2, c3, c4, self.layer4(c4)]
 
 
+@composite
 class Tiny(nn.Layer):
     """Nine plain convolutions: enough to learn generated text on a CPU in a minute or two."""
 

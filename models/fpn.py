@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import paddle
 from paddle import nn
 
-from psenet.models.ops.layers import ConvBlock, Upsample
+from psenet.models.ops.layers import ConvBlock, Upsample, composite
 
 
+@composite
 class FPN(nn.Layer):
     """Maps the backbone's stages to four levels of `width` channels, at the same sizes, finest first."""
 

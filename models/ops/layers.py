@@ -2,10 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import paddle
 from paddle import nn
 from paddle.nn import functional as F
+
+_Class = TypeVar("_Class", bound=type)
+COMPOSITES: set[type] = set()
+
+
+def composite(kind: _Class) -> _Class:
+    """Marks a layer whose `forward` does nothing with a map but hand it to a sublayer, or add another with `+`.
+
+    `tune` can then run all of it in the device's own layout. A subclass needs its own mark.
+    """
+    COMPOSITES.add(kind)
+    return kind
 
 
 class Conv(nn.Conv2D):
@@ -16,11 +29,6 @@ class Conv(nn.Conv2D):
         super().__init__(
             inputs, outputs, kernel, stride, kernel // 2, weight_attr=normal, bias_attr=None if bias else False
         )
-        self.is_dense_3x3 = (kernel, stride) == (3, 1)
-
-
-class ResNetConv(Conv):
-    """Always trains in Paddle's own form: a ResNet-50's dozens of batch statistics would magnify other rounding."""
 
 
 class PyramidConv(Conv):
@@ -51,10 +59,19 @@ class FoldableNorm(nn.BatchNorm2D):
 
 
 class ReLU(nn.Layer):
-    """ReLU of `x`, or of a sum. A fast form may overwrite `x`, so nothing else may read it."""
+    """ReLU of `x`, or of a sum. A fast form joins it to the convolution that gave `x`, so nothing else may read `x`."""
 
     def forward(self, x: paddle.Tensor, plus: paddle.Tensor | None = None) -> paddle.Tensor:
         return F.relu(x if plus is None else x + plus)
+
+
+class MaxPool(nn.Layer):
+    def __init__(self, kernel: int, stride: int) -> None:
+        super().__init__()
+        self.kernel, self.stride = kernel, stride
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return F.max_pool2d(x, self.kernel, self.stride, padding=self.kernel // 2)
 
 
 class Upsample(nn.Layer):
@@ -62,6 +79,7 @@ class Upsample(nn.Layer):
         return upsample_like(x, like)
 
 
+@composite
 class ConvBlock(nn.Layer):
     """Convolution, BatchNorm, ReLU."""
 

@@ -8,9 +8,10 @@ from paddle import nn
 from psenet.configs.schema import ModelConfig
 from psenet.models.backbones import build_backbone
 from psenet.models.fpn import FPN
-from psenet.models.ops.layers import Conv, FoldableNorm, PyramidConv, ReLU
+from psenet.models.ops.layers import Conv, FoldableNorm, PyramidConv, ReLU, composite
 
 
+@composite
 class Head(nn.Layer):
     def __init__(self, inputs: int, hidden: int, maps: int) -> None:
         super().__init__()
@@ -23,6 +24,7 @@ class Head(nn.Layer):
         return self.conv2(self.relu(self.bn1(self.conv1(levels))))
 
 
+@composite
 class PSENet(nn.Layer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

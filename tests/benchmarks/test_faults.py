@@ -5,7 +5,7 @@ import random
 import pytest
 
 from benchmarks import faults
-from psenet.models.ops import winograd
+from psenet.models.ops.cpu import winograd
 from tests.runs import linux_only, train_here
 
 SAVE = """

@@ -162,14 +162,15 @@ def by_network_and_loss():
 
 @contextlib.contextmanager
 def noting_calls(called):
-    """Adds to a set the functions of `models.ops` that are handed a tensor, which tells which forms the layers took."""
+    """Adds to a set the functions of `models.ops` that are handed an array, which tells which forms the layers took."""
     folder = str(Path(ops.__file__).parent)
 
     def note(frame, event, _):
         if event != "call":
             return
         code = frame.f_code
-        if code.co_filename.startswith(folder) and any(map(paddle.is_tensor, frame.f_locals.values())):
+        is_array = (isinstance(value, paddle.Tensor | np.ndarray) for value in frame.f_locals.values())
+        if code.co_filename.startswith(folder) and any(is_array):
             called.add((code.co_filename, code.co_firstlineno))
 
     before = sys.getprofile()

@@ -267,6 +267,7 @@ def test_doctor_runs_an_all_reduce_and_gives_a_remedy_when_it_fails(python):
         "psenet",
         "Paddle",
         "Devices",
+        "CPU kernels",
         "Cores",
         "Shared memory",
         "Disk",
