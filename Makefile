@@ -36,8 +36,9 @@ test-wine: $(READY)
 	$(BIN)/python -m pip install --quiet uv
 	PATH="$(abspath $(BIN)):$$PATH" .ci/wine
 
+# Some parts only: make bench ARGS="--only sample pytorch_ic15_cpu --threads 1"
 bench: $(READY)
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 faults soak: $(READY)
 	$(BIN)/python -m benchmarks.$@

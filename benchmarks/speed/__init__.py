@@ -1,4 +1,6 @@
-"""Measures psenet against the plain baseline and PaddleOCR. docs/performance.md gives the method.
+"""Measures psenet against PyTorch, ONNX Runtime, OpenVINO, PaddleOCR and a plain baseline.
+
+docs/performance.md gives the method.
 
 python -m benchmarks.speed [--only KEY ...] [--data DIR]
 """

@@ -4,18 +4,22 @@ import argparse
 import json
 import re
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import speed
 from benchmarks.processes import ROOT
-from benchmarks.speed import commands, parts
+from benchmarks.speed import commands, parts, peers
 from benchmarks.speed.report import HEADER, Row, projection
-from benchmarks.speed.settings import BUILD, Settings
+from benchmarks.speed.settings import BUILD, NETWORKS, Settings
 from psenet.launcher.runtime.accelerators import place
 from psenet.system.machine import usable_cores
 
 #: The key of a row, and what measures it along with its neighbours.
 CONTESTS = {
+    **{f"pytorch_{network}": partial(peers.steps, network=network) for network in NETWORKS},
+    **{f"serving_{network}": partial(peers.serving, network=network) for network in NETWORKS},
     "sample": parts.samples,
     "sample_paddleocr": parts.samples,
     "step": parts.steps,
@@ -27,9 +31,11 @@ CONTESTS = {
     "predict": parts.prediction,
     "save": parts.saves,
     "scaling": commands.scaling,
+    "scaling_ic15_cpu": commands.recipe_scaling,
     "scaling_small": commands.small_scaling,
     "help": commands.start_up,
 }
+_INSTRUCTIONS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16")
 _DATA = [base / "data/ICDAR2015/Challenge4" for base in (ROOT, ROOT.parent / "shared")]
 
 
@@ -38,6 +44,7 @@ def main() -> None:
     add = parser.add_argument
     add("--only", nargs="+", metavar="KEY", choices=CONTESTS, default=CONTESTS, help=f"of: {', '.join(CONTESTS)}")
     add("--data", metavar="DIR", type=Path, default=next(filter(Path.is_dir, _DATA), _DATA[0]), help="ICDAR 2015")
+    add("--threads", nargs="+", metavar="N", type=int, default=[1, 2], help="against the peers (default: 1 2)")
     add("--quick", action="store_true", help="one round of each, to see that it runs")
     add("--cpu-time", action="store_true", help="count CPU time where that is possible, for a busy machine")
     arguments = parser.parse_args()
@@ -45,9 +52,12 @@ def main() -> None:
         parser.error("the benchmark needs Linux, for two ranks and to keep a process on one core.")
     if not (arguments.data / "ch4_training_images").is_dir():
         parser.error(f"{arguments.data} has no ch4_training_images. Give the folder of ICDAR 2015 with --data.")
+    if not all(1 <= count <= usable_cores() for count in arguments.threads):
+        parser.error(f"--threads is {arguments.threads}. Give numbers from 1 to {usable_cores()}, the usable cores.")
 
+    start = time.perf_counter()
     device = place("auto", 1).device
-    settings = Settings(str(arguments.data.resolve()), device, arguments.cpu_time, arguments.quick)
+    settings = Settings(str(arguments.data.resolve()), device, arguments.cpu_time, arguments.quick, arguments.threads)
     BUILD.mkdir(exist_ok=True)
     print(f"{_machine(settings)}\n\n{HEADER}", flush=True)
     rows: dict[str, Row] = {}
@@ -60,15 +70,20 @@ def main() -> None:
     if sample := rows.get("sample"):
         loaders = {"psenet": sample.ours, "baseline": sample.theirs, "PaddleOCR": rows["sample_paddleocr"].theirs}
         print(f"\n{projection(loaders)}")
+    print(f"\nThat took {time.perf_counter() - start:.0f} s.")
 
 
 def _machine(settings: Settings) -> str:
     import paddle
 
-    processors = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["an unnamed processor"]
+    fields = dict(re.findall(r"(?m)^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    # A virtual machine's name may leave out the generation.
+    details = [f"{name} {fields[name]}" for name in ("cpu family", "model") if name in fields]
+    details += [flag for flag in _INSTRUCTIONS if flag in fields.get("flags", "").split()]
+    processor = f"{fields.get('model name', 'an unnamed processor')} ({', '.join(details)})"
     gpu = paddle.device.cuda.get_device_name() if settings.device == "gpu" else "no GPU"
     clock = "CPU time" if settings.cpu_time else "wall-clock time"
-    return f"{usable_cores()} cores of {processors[0]}, {gpu}, Paddle {paddle.__version__}, {clock}."
+    return f"{usable_cores()} cores of {processor}, {gpu}, Paddle {paddle.__version__}, {clock}."
 
 
 if __name__ == "__main__":

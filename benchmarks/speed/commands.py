@@ -11,16 +11,24 @@ from typing import Any
 from benchmarks.processes import ROOT
 from benchmarks.speed.contest import clean_environment, on_cores
 from benchmarks.speed.report import Row
-from benchmarks.speed.settings import BUILD, RECIPE, Settings
+from benchmarks.speed.settings import BUILD, NETWORKS, RECIPE, Settings
 from psenet.launcher.runs.metrics import read_rows
 
 
 def scaling(settings: Settings) -> Iterator[Row]:
-    one, two = _one_rank_and_two(settings, RECIPE, settings.overrides(crop=256), share=2, steps=5, rounds=2)
+    one, two = _one_rank_and_two(settings, RECIPE, settings.overrides(crop=256), share=2, steps=6, rounds=1)
     yield Row(
-        "scaling", "One image on two CPU ranks, ResNet-50, 2 x 256² each", "ms", _cost(two), "one rank", _cost(one), 1.7
+        "scaling", "One image on two CPU ranks, ResNet-50, 2 x 256² each", "ms", _cost(two), "one rank", _cost(one), 1.8
     )
     yield Row("data_wait", "Waiting for data in that run", "%", [_waiting(two)], "limit", [0.03], 1)
+
+
+def recipe_scaling(settings: Settings) -> Iterator[Row]:
+    own = NETWORKS["ic15_cpu"]
+    overrides = settings.overrides(crop=own.crop, network="ic15_cpu")
+    one, two = _one_rank_and_two(settings, RECIPE, overrides, share=own.batch_size, steps=60, rounds=1)
+    work = f"One image on two CPU ranks, {own.name}, {own.batch_size} x {own.crop}² each"
+    yield Row("scaling_ic15_cpu", work, "ms", _cost(two), "one rank", _cost(one), 1.8)
 
 
 def small_scaling(settings: Settings) -> Iterator[Row]:

@@ -21,19 +21,27 @@ class Contender:
     #: `module.function` under `trials`: a generator that takes the settings and yields each round's measures.
     trial: str
     arguments: dict[str, Any] = field(default_factory=dict)
-    #: Whether the process is set up as one of psenet's ranks: its MKL setting, its allocator and one thread.
+    #: Whether the process is set up as one of psenet's ranks: its MKL setting, its allocator and its threads.
     tuned: bool = True
     python: str = sys.executable
+    environment: dict[str, str] = field(default_factory=dict)
 
 
-def alternate(settings: Settings, rounds: int, *contenders: Contender, warm_up: bool = True) -> list[Results]:
-    """Each contender's results. Only one works at a time, and all on the same core."""
-    cores = on_cores(1) if settings.device == "cpu" and not settings.cpu_time else contextlib.nullcontext()
+def alternate(
+    settings: Settings, rounds: int, *contenders: Contender, warm_up: bool = True, threads: int = 1
+) -> list[Results]:
+    """Each contender's results. Only one works at a time, and all on the same core for each thread."""
+    cores = on_cores(threads) if settings.device == "cpu" else contextlib.nullcontext()
     with cores, contextlib.ExitStack() as stack:
         players = [stack.enter_context(_started(contender, settings)) for contender in contenders]
         played = [[next(player) for player in players] for _ in range(warm_up + settings.repeats(rounds))]
     by_contender = zip(*played[warm_up:], strict=True)
     return [{name: [measures[name] for measures in own] for name in own[0]} for own in by_contender]
+
+
+def once(settings: Settings, contender: Contender) -> Measures:
+    (results,) = alternate(settings, 1, contender, warm_up=False)
+    return {name: value for name, (value,) in results.items()}
 
 
 @contextlib.contextmanager
@@ -58,7 +66,7 @@ def _started(contender: Contender, settings: Settings) -> Iterator[Iterator[Meas
     with subprocess.Popen(
         [contender.python, "-W", "ignore", "-m", "benchmarks.speed.player", order],
         cwd=ROOT,
-        env=clean_environment() | {"OPENBLAS_NUM_THREADS": "1"},
+        env=clean_environment() | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"} | contender.environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,

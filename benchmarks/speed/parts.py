@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from benchmarks.speed.contest import Contender, Results, alternate
+from benchmarks.speed.environments import paddleocr_python
 from benchmarks.speed.report import Row
-from benchmarks.speed.rival import paddleocr_python
 from benchmarks.speed.settings import Settings
 
 _STEP_SIZES = {"cpu": {"batch_size": 2, "crop": 256}, "gpu": {"batch_size": 4, "crop": 736}}
@@ -30,7 +30,7 @@ def steps(settings: Settings) -> Iterator[Row]:
     size = _STEP_SIZES[settings.device]
     ours, plain, shipped = alternate(
         settings,
-        3 if settings.device == "cpu" else 30,
+        2 if settings.device == "cpu" else 30,
         Contender("training.our_step", size),
         Contender("training.baseline_step", size),
         Contender("training.baseline_step", size, tuned=False),
@@ -71,7 +71,7 @@ def linearity(settings: Settings) -> Iterator[Row]:
 
 def prediction(settings: Settings) -> Iterator[Row]:
     contenders = Contender("prediction.ours"), Contender("prediction.baseline")
-    ours, plain = _with_equal_boxes(alternate(settings, 3, *contenders, warm_up=False))
+    ours, plain = _with_equal_boxes(alternate(settings, 2, *contenders, warm_up=False))
     yield _faster("predict", "Image to polygons, ResNet-50, 736x1312", "s", ours, plain, 1.4)
 
 

@@ -6,10 +6,7 @@ import json
 import os
 import sys
 
-import cv2
-
 from benchmarks.speed.settings import Settings
-from psenet.launcher.runtime.accelerators import Placement
 
 
 def main() -> None:
@@ -17,11 +14,15 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # libraries print too
     trial, arguments, tuned, fields = json.loads(sys.argv[1])
     settings = Settings(**fields)
-    cv2.setNumThreads(0)
     if tuned:
-        Placement(settings.device, ranks=1, local_ranks=1, threads=1).activate()
+        from psenet.launcher.runtime.accelerators import Placement
+
+        threads = settings.cores if settings.device == "cpu" else 1
+        Placement(settings.device, ranks=1, local_ranks=1, threads=threads).activate()
     module, function = trial.split(".")
     play = getattr(importlib.import_module(f"benchmarks.speed.trials.{module}"), function)
+    if cv2 := sys.modules.get("cv2"):  # importing it would add to the memory of those that do without
+        cv2.setNumThreads(0)
     with contextlib.closing(play(settings, **arguments)) as rounds:
         print("{}", file=answers, flush=True)
         for _ in sys.stdin:

@@ -1,55 +1,73 @@
-"""From JPEG files to polygons, through ResNet-50.
+"""From JPEG files to polygons.
 
 Fresh weights make noise, which would take the baseline minutes to decode. So each side runs its network in
 full, and then decodes maps that were drawn from the photograph's labels.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterator
 from itertools import cycle
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import paddle
 
-from benchmarks.baseline import decoding, network, samples
-from benchmarks.speed.inputs import photograph_logits, photographs
-from benchmarks.speed.settings import Measures, Settings
+import psenet
+from benchmarks.baseline import decoding, samples
+from benchmarks.baseline.network import build
+from benchmarks.speed.inputs import INPUT, PHOTOGRAPH, Photograph, photograph_logits, photographs
+from benchmarks.speed.settings import BUILD, RECIPE, Measures, Settings
 from benchmarks.speed.trials.decoding import rounds_of
-from psenet.datasets.images import read_image
-from psenet.launcher.inference.predictor import Predictor
-from psenet.launcher.inference.runtimes import EagerNetwork
+from psenet.launcher.inference.export import export_model
+from psenet.launcher.inference.loading import load_model
+from psenet.launcher.inference.predictor import Logits
 from psenet.models.pse.network import PSENet
 
 
-def ours(settings: Settings) -> Iterator[Measures]:
-    config = settings.config()
-    eager = EagerNetwork(PSENet(config.model), settings.device)
-    paths, model = _as_if_trained(settings, eager, np.asarray)
-    predictor = Predictor(model, samples.SIZE, config.test_cfg)
-    while True:
-        counts: list[int] = []
-        found = predictor.many(map(read_image, paths))  # lazy, so the work is done inside the timing
-        seconds = settings.seconds_each(counts.extend, [map(len, found)])
-        yield {"seconds": seconds / len(paths), "boxes": sum(counts) / len(paths)}
+def ours(settings: Settings, network: str = "resnet50") -> Iterator[Measures]:
+    """A `Detector` as it comes. It decodes its own empty maps too, which counts against it."""
+    overrides, config = settings.overrides(network=network), settings.config(network=network)
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+        weights = _write_weights(settings, network, Path(folder))
+        detector = psenet.Detector(weights, device=settings.device, config=RECIPE, overrides=overrides)
+    cases = [(one.path, Logits(photograph_logits(one), INPUT, PHOTOGRAPH)) for one in _chosen(settings)]
+    detector(cases[0][0])  # to warm up
+    yield from rounds_of(settings, lambda case: detector(case[0]) + case[1].decode(config.test_cfg), cases)
 
 
 def baseline(settings: Settings) -> Iterator[Measures]:
-    fresh = network.build()
+    fresh, chosen = build(), _chosen(settings)
     fresh.eval()
-    paths, model = _as_if_trained(settings, fresh, paddle.to_tensor)
-    decoding.expand(np.ones((2, 8, 8), np.float32))  # compiles the search, which is no part of the work
-    yield from rounds_of(settings, lambda path: decoding.predict(model, samples.read(path)), paths)
+    answers = cycle([paddle.to_tensor(photograph_logits(one)[None]) for one in chosen])
 
-
-def _as_if_trained(settings: Settings, model: Callable, convert: Callable) -> tuple[Sequence[str], Callable]:
-    """A round's files, and `model` answering with their maps in turn. It takes and gives what `convert` makes."""
-    chosen = photographs(settings, "test", 50 if settings.device == "gpu" else 1)
-    answers = cycle([convert(photograph_logits(one)[None]) for one in chosen])
-
-    def answer(inputs: Any) -> Any:
-        model(inputs)
+    def as_if_trained(inputs: paddle.Tensor) -> paddle.Tensor:
+        fresh(inputs)
         return next(answers)
 
     with paddle.no_grad():  # a whole round to warm up would take a CPU too long
-        model(convert(np.zeros((1, 3, 64, 64), np.float32)))
-    return [one.path for one in chosen], answer
+        fresh(paddle.zeros((1, 3, 64, 64)))
+    decoding.expand(np.ones((2, 8, 8), np.float32))  # compiles the search, which is no part of the work
+    yield from rounds_of(settings, lambda one: decoding.predict(as_if_trained, samples.read(one.path)), chosen)
+
+
+def write_export(settings: Settings, network: str, folder: str) -> Iterator[Measures]:
+    weights = _write_weights(settings, network, Path(folder))
+    model = load_model(weights, config=RECIPE, overrides=settings.overrides(network=network))
+    yield {"difference": export_model(model, Path(folder, "export"), "onnx")}
+
+
+def _chosen(settings: Settings) -> list[Photograph]:
+    return photographs(settings, "test", 50 if settings.device == "gpu" else 1)
+
+
+def _write_weights(settings: Settings, network: str, folder: Path) -> Path:
+    """Random ones that find no text, and keep the features at the size that trained ones have."""
+    rng, path = np.random.default_rng(0), folder / "random.pdparams"
+    weights = {}
+    for key, tensor in PSENet(settings.config(network=network).model).state_dict().items():
+        weights[key] = array = tensor.numpy()
+        if array.ndim == 4:
+            weights[key] = rng.standard_normal(array.shape, np.float32) / np.float32(array[0].size ** 0.5)
+    weights["det_head.conv2.bias"] -= 100
+    paddle.save(weights, str(path))
+    return path

@@ -1,6 +1,5 @@
 """The loss, a whole step, and a save."""
 
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ import paddle
 
 from benchmarks.baseline import network, samples, training
 from benchmarks.speed.inputs import logits_like, unpacked
-from benchmarks.speed.settings import BUILD, Measures, Settings
+from benchmarks.speed.settings import BUILD, Measures, Settings, peak_memory
 from psenet.configs.loader import to_plain
 from psenet.configs.schema import Config, HeadConfig
 from psenet.datasets.loading.order import Draw
@@ -25,12 +24,14 @@ from psenet.launcher.engine.job import Job
 from psenet.launcher.engine.recorder import Recorder
 from psenet.launcher.engine.schedule import Position
 from psenet.launcher.engine.start import plan_job
-from psenet.launcher.engine.trainer import Trainer
+from psenet.launcher.engine.trainer import Trainer, build_model
 from psenet.launcher.runs.checkpoint import State
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import Link
 from psenet.launcher.runtime.process_group import ProcessGroup
+from psenet.models import ops
+from psenet.models.preprocess import normalise
 from psenet.models.pse.loss import pse_loss
 
 _STEPS_PER_EPOCH = 500
@@ -48,10 +49,31 @@ def baseline_loss(settings: Settings) -> Iterator[Measures]:
     return _loss_rounds(settings, lambda logits, batch: sum(training.losses(logits, batch)[:2]), _baseline_tensors)
 
 
-def our_step(settings: Settings, batch_size: int, crop: int) -> Iterator[Measures]:
-    _, step = _our_trainer(settings, settings.config(batch_size, crop))
+def our_step(
+    settings: Settings,
+    batch_size: int,
+    crop: int,
+    network: str = "resnet50",
+    precision: str = "float32",
+    steps: int = 1,
+) -> Iterator[Measures]:
+    _, step = _our_trainer(settings, settings.config(batch_size, crop, network, precision))
     while True:
-        yield {"seconds": _seconds(settings, step), "memory": _peak_bytes(settings)}
+        seconds = sum(_seconds(settings, step) for _ in range(steps))
+        yield {"seconds": seconds / steps, "memory": _peak_bytes(settings)}
+
+
+def write_network(settings: Settings, batch_size: int, crop: int, network: str, folder: str) -> Iterator[Measures]:
+    """What PyTorch's copy is held to: the weights, the names of those that train, and a batch's logits in training."""
+    config = settings.config(batch_size, crop, network)
+    model = build_model(TextDetection(config), config.train_cfg.seed)
+    np.savez(Path(folder, "weights.npz"), **{key: tensor.numpy() for key, tensor in model.state_dict().items()})
+    trained = [name for name, tensor in model.named_parameters() if not tensor.stop_gradient]
+    images = normalise(paddle.to_tensor(_batch(config)["images"]))
+    with paddle.no_grad():
+        logits = ops.tune(model, "cpu")(images)
+    np.savez(Path(folder, "check.npz"), trained=trained, images=images.numpy(), logits=logits.numpy())
+    yield {"has_bfloat16": ops.has_fast_bfloat16()}
 
 
 def baseline_step(settings: Settings, batch_size: int, crop: int) -> Iterator[Measures]:
@@ -110,7 +132,8 @@ def _our_trainer(settings: Settings, config: Config) -> tuple[Trainer, Callable[
 
 
 def _group(settings: Settings) -> ProcessGroup:
-    return ProcessGroup(Link(0, lambda message: None), Placement(settings.device, 1, 1, 1))
+    threads = settings.cores if settings.device == "cpu" else 1
+    return ProcessGroup(Link(0, lambda message: None), Placement(settings.device, 1, 1, threads))
 
 
 def _baseline_trainer(config: Config) -> tuple[paddle.nn.Layer, paddle.optimizer.Adam, Callable[[], object]]:
@@ -152,8 +175,4 @@ def _seconds(settings: Settings, work: Callable[[], object]) -> float:
 
 
 def _peak_bytes(settings: Settings) -> int:
-    """Of the GPU, or else the whole process's resident memory, Python and Paddle included."""
-    if settings.device == "gpu":
-        return paddle.device.cuda.max_memory_allocated()
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kilobytes)
+    return paddle.device.cuda.max_memory_allocated() if settings.device == "gpu" else peak_memory()
