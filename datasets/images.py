@@ -16,6 +16,10 @@ from psenet.errors import DataError
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
 
+_JPEG_START = b"\xff\xd8\xff"
+#: From OpenCV 4.11 on. It saves a pass over the pixels.
+_DECODES_TO_RGB = hasattr(cv2, "IMREAD_COLOR_RGB")
+
 #: For each EXIF orientation: whether to mirror first, and how many quarter turns to make anticlockwise.
 _ORIENTATIONS = {
     2: (True, 0),
@@ -75,13 +79,15 @@ def decode_image(data: bytes, name: str, *, upright: bool = False) -> NDArray[np
     EXIF orientation, as a viewer does.
     """
     header = read_header(data, name)
+    as_rgb = _DECODES_TO_RGB and data.startswith(_JPEG_START)  # other formats may have alpha, or 16 bits
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION if as_rgb else cv2.IMREAD_UNCHANGED
     try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error:
         pixels = None
     if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
         raise _undecodable(name)
-    image = _to_rgb(pixels)
+    image = pixels if as_rgb else _to_rgb(pixels)
     if not upright or header.orientation == 1:
         return image
     mirror, turns = _ORIENTATIONS[header.orientation]

@@ -29,6 +29,14 @@ def test_every_png_mode_becomes_rgb(mode):
     np.testing.assert_array_equal(decode_image(encoded(image), "a.png"), image.convert("RGB"))
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"progressive": True}])
+def test_a_jpeg_has_opencvs_own_pixels_as_rgb(mode, options):
+    data = encoded(Image.fromarray(PIXELS).convert(mode), "JPEG", **options)
+    wanted = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
+    np.testing.assert_array_equal(decode_image(data, "a.jpg"), wanted)
+
+
 def test_sixteen_bits_are_scaled_not_clipped():
     data = cv2.imencode(".png", PIXELS[..., ::-1].astype(np.uint16) * 257)[1].tobytes()
     image = decode_image(data, "a.png")
