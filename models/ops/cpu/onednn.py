@@ -11,7 +11,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_char, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache, lru_cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ import paddle
 
 #: NumPy has no bfloat16, so its bits lie in uint16, as they do in Paddle's arrays.
 FLOAT32, BFLOAT16, _BYTE = np.dtype(np.float32), np.dtype(np.uint16), np.dtype(np.uint8)
-#: How many primitives are kept. A ResNet-101 takes about 400 for a step, and a third of that for one size of image.
+#: How many primitives are kept. A step of ResNet-50 takes under 400.
 CAPACITY = 1024
 
 _TYPES = {BFLOAT16: 2, FLOAT32: 3}
@@ -54,6 +54,8 @@ _CPU, _IN_ORDER, _ANY_LAYOUT, _OWN_SCRATCHPAD, _QUERY_ARGUMENT, _OUT_OF_MEMORY =
 _AVX512, _AVX512_BFLOAT16 = 0x27, 0xE7
 #: In bytes. Sums may round by the address of their data, so a chance address would give a chance result.
 _ALIGNMENT = 64
+#: A stack of up to this many products is worked through by a loop.
+_FEW = 8
 
 
 class _Library:
@@ -65,6 +67,8 @@ class _Library:
             raise OSError(f"{path} is version {self.version[0]}")
         self.c.dnnl_primitive_desc_query_md.restype = c_void_p
         self.c.dnnl_memory_desc_get_size.restype = c_size_t
+        matrix = c_void_p, c_int64
+        self.c.dnnl_sgemm.argtypes = *[c_char] * 2, *[c_int64] * 3, c_float, *matrix * 2, c_float, *matrix
         self.engine = c_void_p()
         _check(self.c.dnnl_engine_create(byref(self.engine), _CPU, c_size_t(0)), "engine")
         # The wheel brings two OpenMP runtimes. Asking Paddle's module finds the one that oneDNN was bound to.
@@ -332,12 +336,29 @@ def _matmul(accumulate: bool, src: _Handle, weights: _Handle, dst: _Handle) -> _
 
 
 def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray, *, accumulate: bool = False) -> np.ndarray:
-    """Write or add float32 `a @ b` to `out`. All three may be strided views, and `a` and `b` broadcast."""
-    a, b = (x[(np.newaxis,) * (out.ndim - x.ndim)] for x in (a, b))
-    _expect([*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]], out=out)
-    _expect([*b.shape[:-2], a.shape[-1], b.shape[-1]], b=b)
-    _primitive(_matmul, accumulate, src=a, weights=b, dst=out)(src=a, weights=b, dst=out)
+    """Write or add float32 `a @ b` to `out`. Each may be a strided view, of a matrix or of a stack of them."""
+    if b.shape[-2] != a.shape[-1] or a.shape[:-2] not in ((), b.shape[:-2]):
+        raise ValueError(f"Cannot multiply {list(a.shape)} by {list(b.shape)}.")
+    _expect((*b.shape[:-2], a.shape[-2], b.shape[-1]), out=out)
+    if a.ndim == 2 and out.ndim == 3 and len(out) <= _FEW and _has_rows(a) and _has_rows(b) and _has_rows(out):
+        _sgemm(a, b, out, accumulate)
+    else:
+        a = a if a.ndim == b.ndim else a[np.newaxis]
+        _primitive(_matmul, accumulate, src=a, weights=b, dst=out)(src=a, weights=b, dst=out)
     return out
+
+
+def _has_rows(x: np.ndarray) -> bool:
+    return x.dtype == FLOAT32 and x.strides[-1] == 4 and x.strides[-2] >= 4 * x.shape[-1]
+
+
+def _sgemm(a: np.ndarray, stack: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
+    """For a small matrix times long rows this is twice as fast as the primitive, and needs none to be made."""
+    sgemm, sizes = _library().c.dnnl_sgemm, (*out.shape[1:], a.shape[1])
+    (left, lda), (right, ldb), (result, ldc) = ((x.ctypes.data, x.strides[-2] // 4) for x in (a, stack, out))
+    for index in range(len(out)):
+        source, target = right + index * stack.strides[0], result + index * out.strides[0]
+        _check(sgemm(b"N", b"N", *sizes, 1, left, lda, source, ldb, accumulate, target, ldc), "sgemm")
 
 
 # Convolution and pooling

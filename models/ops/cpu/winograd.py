@@ -21,8 +21,8 @@ _TILE, _PATCH = 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
 #: With fewer, the transforms cost about as much as the products save.
 _MIN_CHANNELS, _MIN_TILES = 32, 32
-#: How many tiles go through at once, which keeps the temporaries in the processor's cache.
-_BAND_TILES = 256
+#: How many tiles go through at once, which keeps the temporaries in the processor's cache. Narrow maps get more.
+_BAND_TILES, _BAND_VALUES = 256, 40_000
 
 
 def _powers(count: int) -> np.ndarray:
@@ -30,8 +30,10 @@ def _powers(count: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
 
 
-#: From pixels to the points, along one axis. The transpose of the tile's leads back.
+#: From pixels to the points, along one axis.
 _OF_TILE, _OF_PATCH = _powers(_TILE).astype(np.float32), np.linalg.inv(_powers(_PATCH)).T.astype(np.float32, order="C")
+#: And back.
+_TO_TILE = _OF_TILE.T.copy()
 #: From a weight's nine taps to all 36 points.
 _OF_WEIGHT = np.kron(_powers(3), _powers(3)).astype(np.float32)
 
@@ -95,7 +97,8 @@ def _tiles(pixels: int) -> int:
 def _bands(x: np.ndarray) -> Iterator[_Band]:
     """Several small images make one band, and a large one is shared out evenly."""
     rows, columns = map(_tiles, x.shape[2:])
-    images, count = max(1, _BAND_TILES // (rows * columns)), min(rows, -(-rows * columns // _BAND_TILES))
+    tiles = max(_BAND_TILES, _BAND_VALUES // x.shape[1])
+    images, count = max(1, tiles // (rows * columns)), min(rows, -(-rows * columns // tiles))
     for first in range(0, len(x), images):
         for band in range(count):
             yield _Band(slice(first, first + images), range(rows * band // count, rows * (band + 1) // count))
@@ -111,10 +114,9 @@ def _squares(pixels: np.ndarray, side: int) -> np.ndarray:
 def _transform(matrix: np.ndarray, squares: np.ndarray) -> np.ndarray:
     """`matrix @ square @ matrix.T` for all squares at once. They are the first two axes."""
     after, before = matrix.shape
-    down = matmul(matrix, squares.reshape(before, -1), empty((after, squares.size // before)))
+    down = matmul(matrix, squares.reshape(1, before, -1), empty((1, after, squares.size // before)))
     result = empty((after, after, *squares.shape[2:]))
-    for line, target in zip(down, result, strict=True):  # oneDNN's batched kernel is half as fast on these
-        matmul(matrix, line.reshape(before, -1), target.reshape(after, -1))
+    matmul(matrix, down.reshape(after, before, -1), result.reshape(after, after, -1))
     return result
 
 
@@ -142,6 +144,6 @@ def _interpolate(values: np.ndarray, band: _Band, into: np.ndarray) -> None:
     shape = batch, len(band.rows) * _TILE, _tiles(width) * _TILE, channels
     whole = target if shape == target.shape else empty(shape)
     tiles = _squares(whole, _TILE)
-    tiles[...] = _transform(_OF_TILE.T, values.reshape(_PATCH, _PATCH, *tiles.shape[2:]))
+    tiles[...] = _transform(_TO_TILE, values.reshape(_PATCH, _PATCH, *tiles.shape[2:]))
     if whole is not target:
         target[...] = whole[:, :height, :width]

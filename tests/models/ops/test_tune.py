@@ -106,7 +106,7 @@ def test_convolving_by_level_is_convolving_the_joined_levels(width, size):
     assert_tuning_changes_nothing(layer, levels)
 
 
-@pytest.mark.parametrize("shape", [(1, 24, 24), (9, 23, 26), (1, 67, 81), (2, 1, 1100), (1, 600, 2)])
+@pytest.mark.parametrize("shape", [(1, 24, 24), (31, 23, 26), (1, 141, 150), (2, 1, 5100), (1, 600, 2)])
 def test_winograds_method_is_the_convolution(shape):
     rng = np.random.default_rng(0)
     layer = Conv(32, 40, 3, bias=True)
