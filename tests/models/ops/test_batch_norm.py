@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 import pytest
@@ -12,10 +14,10 @@ def test_synchronising_keeps_the_weights_and_leaves_frozen_layers_frozen():
     model = build()
     freeze(model.backbone.stem)
     before = model.state_dict()
-    synchronise_batch_norm(model)
-    plain = [name for name, layer in model.named_sublayers() if isinstance(layer, nn.BatchNorm2D)]
-    assert plain == ["backbone.stem.bn"]
-    assert isinstance(model.det_head.bn1, nn.SyncBatchNorm)
+    exchanged = []
+    synchronise_batch_norm(model, SimpleNamespace(rank=0, size=1, all_reduce=exchanged.append))
+    model(paddle.randn([2, 3, 64, 64]))
+    assert len(exchanged) == sum(isinstance(layer, nn.BatchNorm2D) for layer in model.sublayers()) - 1
     assert [(key, id(value)) for key, value in model.state_dict().items()] == [(k, id(v)) for k, v in before.items()]
 
 
