@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from psenet.configs.loader import DataOptions, Overrides, apply_options, load_config, to_plain, validate
+from psenet.configs.loader import DataOptions, Overrides, apply_options, load_config, read_config, to_plain, validate
 from psenet.configs.loader.auto import AUTO, auto_values, with_values
 from psenet.configs.loader.draft import Draft, plain_copy
 from psenet.configs.loader.files import RECIPES
@@ -22,6 +22,7 @@ from psenet.configs.schema.data import LOCATING_KEYS
 from psenet.datasets.sources import SPLITS, Reader
 from psenet.datasets.sources.snapshot import PATH_KEYS
 from psenet.datasets.transforms import prepare
+from psenet.errors import ConfigError
 from psenet.launcher.detection.auto import choose_values
 from psenet.launcher.detection.task import TextDetection
 from psenet.launcher.engine.start import Changes
@@ -52,9 +53,14 @@ class Command:
     overrides: Overrides
     data: DataOptions
 
-    def alone(self) -> Config | TaskConfig | None:
-        """What it asks for without a run's stored inputs."""
-        return validate(self.config.copy(), self.overrides, self.data) if self.config else None
+    def alone(self, may_be_partial: bool) -> Config | TaskConfig | None:
+        """What it asks for without a run's stored inputs. None if it needs those."""
+        try:
+            return validate(self.config.copy(), self.overrides, self.data) if self.config else None
+        except ConfigError:
+            if may_be_partial:
+                return None
+            raise
 
 
 def resolve(
@@ -125,14 +131,25 @@ def own_settings(config: Config | TaskConfig | None) -> dict[str, Any]:
     }
 
 
-def with_own_settings(
-    leaders: dict[str, Any], leader_asked: dict[str, Any], asked: Config | TaskConfig | None
-) -> Config | TaskConfig:
-    """Node 0's config, with the paths in which this node's command differs from node 0's."""
-    keys = dict(flat_config(leaders))
-    own = {key: value for key, value in own_settings(asked).items() if value != leader_asked.get(key)}
-    config = load_config(leaders, {key: value for key, value in own.items() if None not in (value, keys.get(key))})
-    return _prepared(config) if isinstance(config, Config) else config
+def followers_config(
+    leaders: dict[str, Any], leader_asked: dict[str, Any], command: Command, stored: dict[str, Any]
+) -> tuple[Config | TaskConfig, dict[str, Any]]:
+    """Node 0's config with this node's own settings, and those. `stored` are the ones that it had before.
+
+    What all commands say alike is not the node's own: node 0 may have stored another value for it.
+    """
+    base = dict(flat_config(leaders))
+    if asked := command.alone(may_be_partial=True):
+        own = {key: value for key, value in own_settings(asked).items() if value != leader_asked.get(key)}
+    else:
+        for key, value in shared_settings(load_config(leaders, command.overrides)).items():
+            if not _same(value, base.get(key)) and value != AUTO:
+                raise ConfigError(f"{key} is {value!r}, and {base.get(key)!r} on node 0. Give all the same options.")
+        asked = validate(read_config(leaders), command.overrides, command.data)
+        own = stored | {key: value for key, value in own_settings(asked).items() if value != base.get(key)}
+    own = {key: value for key, value in own.items() if None not in (value, base.get(key))}
+    config = load_config(leaders, own)
+    return _prepared(config) if isinstance(config, Config) else config, own
 
 
 def _prepared(config: Config) -> Config:

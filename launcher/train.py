@@ -23,11 +23,11 @@ from psenet.launcher.engine.task import Task
 from psenet.launcher.resolve import (
     Command,
     changes,
+    followers_config,
     own_settings,
     resolve,
     shared_settings,
     task_maker,
-    with_own_settings,
 )
 from psenet.launcher.runs.checkpoint import Checkpoint, Damaged
 from psenet.launcher.runs.dashboards import check_dashboards
@@ -107,12 +107,7 @@ def train(
         labels = DataOptions(data, val, None, format, images)
         command = Command(None if config is None else read_config(config), overrides, labels)
         destination = _destination(config, checkpoint, resume, overwrite)
-        try:
-            asked = command.alone()
-        except ConfigError:
-            if not (destination.resume and (destination.folder.path / INPUTS).exists()):
-                raise
-            asked = None  # the options that the run has stored may be what it lacks
+        asked = command.alone(may_be_partial=bool(destination.resume) and (destination.folder.path / INPUTS).exists())
         if asked and not destination.resume:
             check_batch(asked.data.batch_size, nprocs or 1)
         if cluster.node_rank == 0:
@@ -123,14 +118,15 @@ def train(
         identity = Identity.of(cluster, placement, shared_settings(asked))
         node = _Node(asked, cluster, identity, placement, limits, signals, display)
         try:
-            step, ending, idle, metrics = (
-                node.follow(destination) if cluster.node_rank else node.lead(command, destination, reload_data)
+            step, ending, idle, metrics, leaders_folder = (
+                node.follow(command, destination) if cluster.node_rank else node.lead(command, destination, reload_data)
             )
         except RunError as error:
             display.record(str(error))
             raise
         display.close()
-        _conclude(Outcome(step, Ending(ending), idle), destination.folder.path, signals.received or "a signal")
+        place_of_run = leaders_folder if cluster.node_rank else str(destination.folder.path)
+        _conclude(Outcome(step, Ending(ending), idle), place_of_run, signals.received or "a signal")
         return TrainResult(destination.folder.path, step, ending in (Ending.FINISHED, Ending.PATIENCE), metrics)
 
 
@@ -159,7 +155,7 @@ class _Limits:
 
 @dataclass(frozen=True)
 class _Node:
-    """This process's part in a job. Both ways return the outcome's fields and the last evaluations."""
+    """This process's part in a job. Both ways return the outcome's fields, the last evaluations and the run's place."""
 
     #: What its command says, with no stored options.
     asked: Config | TaskConfig | None
@@ -198,7 +194,7 @@ class _Node:
             task, job = self._plan(config, destination.folder, snapshot)
             changed = changes(saved, config)
             if isinstance(config, TaskConfig) and isinstance(origin, Checkpoint) and not reload_data:
-                _require_same_length(task, job, origin, changed)
+                _require_same_data(task, job, origin, changed)
             leader.agree(facts_of(job))
             job = open_run(task, job, destination, origin, changed)
             if job.is_idle:
@@ -209,10 +205,11 @@ class _Node:
                 leader.share(self._setup(config, here, sources))  # for a node that comes back
                 job = replace(job, make_task=task_maker(config, sources.read))
                 outcome = self._launch(task, job, leader, callbacks)
-            leader.outcome = [outcome.step, outcome.ending, outcome.idle, last_evaluations(job.folder.metrics)]
+            where = f"{job.folder.path} on {self.identity.host} (node 0)"
+            leader.outcome = [outcome.step, outcome.ending, outcome.idle, last_evaluations(job.folder.metrics), where]
         return list(leader.outcome)
 
-    def follow(self, destination: Destination) -> list[Any]:
+    def follow(self, command: Command, destination: Destination) -> list[Any]:
         """Any other node gets the config from node 0, and its ranks get the weights from rank 0."""
         follower = Follower(self.cluster, self.identity, self.placement, self.signals, self.limits.node_timeout)
         here, run = Path.cwd(), destination.folder.path.absolute()
@@ -220,14 +217,22 @@ class _Node:
         def set_up(setup: dict[str, Any]) -> tuple[Facts, Callable[[Any], Work]]:
             if setup["moved_to"] and os.path.isdir(setup["moved_to"]):
                 os.chdir(setup["moved_to"])
-            config = with_own_settings(setup["config"], setup["asked"], self.asked)
-            own = records_folder(run, self.cluster.node_rank)
+            own, before = records_folder(run, self.cluster.node_rank), None
+            with contextlib.suppress(Damaged):
+                before = read_inputs(own)
+            config, settings = followers_config(
+                setup["config"], setup["asked"], command, before.values if before else {}
+            )
             snapshot = Snapshot(_matching_sources((own, records_folder(run)), setup["digests"]))
             _, job = self._plan(config, RunFolder(run), snapshot)
 
             def make_work(orders: Any) -> Work:
                 follower.run_id = job.with_orders(orders).lineage[-1]
                 make_task = task_maker(config, _store(snapshot, own).read)
+                if settings or before:
+                    with files.writing_to(own):
+                        own.mkdir(parents=True, exist_ok=True)
+                    write_inputs(own, Inputs(values=settings), Path.cwd())
                 return work_of(replace(job.with_orders(orders), make_task=make_task))
 
             return facts_of(job), make_work
@@ -247,10 +252,8 @@ class _Node:
         }
 
     def _plan(self, config: Config | TaskConfig, folder: RunFolder, snapshot: Snapshot) -> tuple[Task, Job]:
-        make_task, several_nodes = task_maker(config, snapshot.read), self.cluster.nodes > 1
-        task, job = plan_job(
-            make_task, to_plain(config), config.data, config.train_cfg, self.placement, folder, several_nodes
-        )
+        make_task = task_maker(config, snapshot.read)
+        task, job = plan_job(make_task, to_plain(config), config.data, config.train_cfg, self.placement, folder)
         return task, replace(job, deadline=self.limits.deadline, stop_after=self.limits.stop_after)
 
     def _launch(self, task: Task, job: Job, leader: Leader, callbacks: Callbacks) -> Outcome:
@@ -262,6 +265,7 @@ class _Node:
         if self.cluster.launch_id:
             with files.writing_to(job.folder.path):
                 files.save_text(job.folder.launch_id, self.cluster.launch_id)
+        leader.run_id = job.lineage[-1]
         self.display.begin(job, task.describe)
         supervisor = Supervisor(
             placement=self.placement,
@@ -277,7 +281,12 @@ class _Node:
         with contextlib.suppress(OSError):
             if folder.launch_id.read_text(encoding="utf-8") == self.cluster.launch_id:
                 return True
-        return any(others_run_ids) and folder.holds_run() and folder.run_id() in (None, *others_run_ids)
+        if any(others_run_ids) and not (folder.holds_run() and folder.run_id() in (None, *others_run_ids)):
+            raise CheckpointError(
+                f"The other nodes were waiting to go on with a run that is not in {folder.path.absolute()} on "
+                f"{self.identity.host}. Give node 0 that run's folder, and start all nodes again."
+            )
+        return any(others_run_ids)
 
 
 def _destination(config: ConfigLike | None, checkpoint: PathLike | None, resume: Any, overwrite: bool) -> Destination:
@@ -334,14 +343,14 @@ def _store(snapshot: Snapshot, folder: Path) -> StoredSources:
     return sources
 
 
-def _require_same_length(task: Task, job: Job, origin: Checkpoint, changed: Changes) -> None:
+def _require_same_data(task: Task, job: Job, origin: Checkpoint, changed: Changes) -> None:
     """A task's data cannot be stored. A new argument of the task may be what names other data."""
     if origin.manifest.data_fingerprint != job.plan.fingerprint and not any(
         key.startswith("task.") for key in changed.values
     ):
         raise DataChangedError(
-            f'{type(task).__name__}.build_dataset("train") has changed since the checkpoint, and now has '
-            f"{job.plan.length:,} items. Put the earlier data back, or resume with --reload-data."
+            f'{type(task).__name__}.build_dataset("train") has changed since the checkpoint, in its length (now '
+            f"{job.plan.length:,} items) or in a sample of its items. Put the earlier data back, or resume with --reload-data."
         )
 
 
@@ -384,7 +393,7 @@ def parse_duration(value: float | str) -> float:
     return seconds
 
 
-def _conclude(outcome: Outcome, folder: Path, signal: str) -> None:
+def _conclude(outcome: Outcome, folder: str, signal: str) -> None:
     step, ending = outcome.step, outcome.ending
     further = " and a later --stop-after, or none" * (ending is Ending.STOP_AFTER)
     saved = f"at step {step}, which is saved in {folder}. To go on, run the same command with --resume{further}."

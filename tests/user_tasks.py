@@ -120,6 +120,19 @@ class Bare(psenet.Task):
         return F.cross_entropy(model(batch[0]), batch[1])
 
 
+class Files(Bare):
+    """Its items are paths."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def build_dataset(self, split):
+        return sorted(map(str, Path(self.root).iterdir())) if split == "train" else None
+
+    def transform(self, item, rng):
+        return point(int(Path(item).read_text()))
+
+
 class Habits(Bare):
     """Splits at random, holds on to its model, augments in place, and has a mask of minus infinity."""
 

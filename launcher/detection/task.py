@@ -1,6 +1,5 @@
 """Text detection as a `Task`. Only `data.val` chooses weights and thresholds; `data.test` is for information."""
 
-import contextlib
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
@@ -27,6 +26,7 @@ from psenet.launcher.detection.samples import TrainingSamples, collate, sample_b
 from psenet.launcher.detection.sweep import Thresholds, best_setting, edge_notice, grid_around
 from psenet.launcher.detection.tally import Observer, Tally, tally_share
 from psenet.launcher.engine.evaluation import Evaluation
+from psenet.launcher.engine.fingerprint import digest_of_sample
 from psenet.launcher.engine.task import Plan, Task
 from psenet.launcher.inference.predictor import Predictor
 from psenet.launcher.inference.runtimes import EagerNetwork
@@ -69,13 +69,6 @@ class TextDetection(Task):
     def sample(self, dataset: TrainingSamples, draw: Draw, rng: np.random.Generator) -> dict[str, Any]:
         return dataset[draw]
 
-    def stored_items(self, indices: Sequence[int]) -> list[Any]:
-        records, images = self._open("train"), []
-        for index in indices:
-            with contextlib.suppress(DataError):  # training passes over a few bad images
-                images.append(records[index].image)
-        return images
-
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         return collate(items)
 
@@ -112,7 +105,8 @@ class TextDetection(Task):
             fingerprint=train.fingerprint(),
             weights=train.weights(),
             val_fingerprint=self._val_fingerprint(fingerprints["val"]) if "val" in fingerprints else None,
-            facts={f"{split} data": fingerprint for split, fingerprint in fingerprints.items()},
+            facts={f"{split} data": fingerprint for split, fingerprint in fingerprints.items()}
+            | {"samples": digest_of_sample(lambda index: train[index].image, len(train))},
             evaluations=tuple(splits[:1]),
             final_evaluations=(*splits[:1], *["tune"] * tunes, *splits[1:]),
             best="hmean",

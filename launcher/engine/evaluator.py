@@ -49,7 +49,8 @@ class Evaluator:
             self._has_metric(self._evaluate("val", job.start, None, is_trial=True))
         if self._leads and job.last_step > job.start.step:
             with self._recorder.waiting_for_disk(f"checking {best.WEIGHTS}"):
-                name = best.set_aside_unless(job.folder.path, job.val_fingerprint)
+                folder = job.folder.path
+                name = files.retrying(folder, lambda: best.set_aside_unless(folder, job.val_fingerprint))
             if name:
                 self._best = None
                 _log.warning(f"This run no longer validates as it did, so its best weights are now named {name}.")

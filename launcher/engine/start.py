@@ -1,7 +1,6 @@
 """From a task to a job: check it, find what to resume, and ready the run folder, which changes only at the end."""
 
 import contextlib
-import hashlib
 import logging
 import math
 import shlex
@@ -10,8 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from psenet.configs.schema.training import LoaderConfig, TrainConfig
 from psenet.datasets.loading.handles import sharing_lmdb
@@ -131,7 +128,6 @@ def plan_job(
     options: TrainConfig,
     placement: Placement,
     folder: RunFolder,
-    several_nodes: bool = False,
 ) -> tuple[Task, Job]:
     """Check a task's data and settings against this node. The task is the parent's own instance."""
     _check_devices(options, placement)
@@ -142,8 +138,6 @@ def plan_job(
     with _asking("Building the task and its data sets"):
         task = make_task()
         plan = task.prepare()
-    if several_nodes:
-        plan = replace(plan, facts={**plan.facts, "samples": _digest_of_samples(task, plan.length)})
     order = SampleOrder(plan.length, data.batch_size, options.seed, plan.weights)
     if shortfall := order.shortfall(plan.noun):
         raise DataError(shortfall)
@@ -214,25 +208,6 @@ def _asking(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{what} failed:\n{format_exception(error)}") from error
-
-
-def _digest_of_samples(task: Task, length: int) -> str:
-    """Of a few items from all over the training set. Empty if they differ from one reading to the next."""
-
-    def summary(value: Any) -> Any:
-        if isinstance(value, Mapping | list | tuple):
-            return [summary(part) for part in (value.values() if isinstance(value, Mapping) else value)]
-        array = np.asarray(value)
-        if array.dtype.kind == "f":  # whose last bits depend on the processor
-            return array.shape, f"{np.abs(array).sum(dtype=float):.4g}"
-        return None if array.dtype.hasobject else hashlib.sha256(array.tobytes()).hexdigest()
-
-    def digest() -> str:
-        with _asking("Reading the task's training set"):
-            items = task.stored_items(sorted({index * length // 16 for index in range(16)}))
-            return hashlib.sha256(repr(summary(items)).encode()).hexdigest()
-
-    return first if (first := digest()) == digest() else ""
 
 
 def _names(config: dict[str, Any]) -> Iterator[tuple[str, str]]:

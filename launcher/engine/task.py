@@ -1,9 +1,8 @@
 """`psenet.Task`: all that the engine knows of a model, its data, its loss and its validation."""
 
 import abc
-import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from psenet.datasets.loading.handles import intercept_in, sharing_lmdb
 from psenet.datasets.loading.order import Draw
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.engine.evaluation import Evaluation
+from psenet.launcher.engine.fingerprint import digest_of_sample
 from psenet.launcher.engine.seeding import same_everywhere
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.inputs import as_stored
@@ -97,15 +97,16 @@ class Task(abc.ABC):
 
     def prepare(self) -> Plan:
         """Check the data, in the parent."""
-        train, val = (self._length(split) for split in ("train", "val"))
+        (train, fingerprint), (val, val_fingerprint) = self._inspect("train"), self._inspect("val")
         if train is None:
             raise ConfigError(f'{type(self).__name__}.build_dataset("train") returned None. Return the training set.')
         _log.info(f"Training on {train:,} samples" + (f", and validating on {val:,}." if val else "."))
         evaluations = ("val",) if val else ()
         return Plan(
             length=train,
-            fingerprint=hashlib.sha256(f"{train} samples".encode()).hexdigest(),  # reading all could take hours
-            val_fingerprint=f"{val} samples" if val else None,
+            fingerprint=fingerprint,
+            val_fingerprint=val_fingerprint or None,
+            facts={"val data": val_fingerprint},
             val_length=val,
             evaluations=evaluations,
             final_evaluations=evaluations,
@@ -123,11 +124,6 @@ class Task(abc.ABC):
         """One training item, in a loader."""
         return self.transform(_copy_of(dataset[draw.record]), rng)
 
-    def stored_items(self, indices: Sequence[int]) -> list[Any]:
-        """Some training items with no augmentation, by which nodes compare their data."""
-        dataset = self.build_dataset("train")
-        return [dataset[index] for index in indices]
-
     def validate(self, evaluation: Evaluation) -> Row | None:
         """Do this rank's share of an evaluation. Rank 0 returns the values for `metrics.jsonl`."""
         return evaluation.average(self.evaluate)
@@ -138,13 +134,14 @@ class Task(abc.ABC):
             return " | ".join(f"{key}: {value:.3f}" for key, value in task_values(row).items() if key != "loss")
         return ", ".join(f"{key} {value:.4f}" for key, value in task_values(row).items())
 
-    def _length(self, split: str) -> int | None:
+    def _inspect(self, split: str) -> tuple[int | None, str]:
+        """The length of a data set, and its fingerprint."""
         from paddle.io import DataLoader, IterableDataset
 
         with same_everywhere():
             dataset = self.build_dataset(split)
         if dataset is None:
-            return None
+            return None, ""
         call = f'{type(self).__name__}.build_dataset("{split}")'
         if isinstance(dataset, IterableDataset | DataLoader):
             raise ConfigError(
@@ -155,7 +152,11 @@ class Task(abc.ABC):
             raise ConfigError(f"{call} returned a {type(dataset).__name__}. Give it __len__ and __getitem__.")
         if not len(dataset):
             raise DataError(f"{call} returned an empty data set. Check where it looks for its data.")
-        return len(dataset)
+        digests = set()
+        for _ in range(2):  # items that are drawn at random say nothing, and then the length must do
+            with same_everywhere():
+                digests.add(digest_of_sample(dataset.__getitem__, len(dataset)))
+        return len(dataset), digests.pop() if len(digests) == 1 else f"{len(dataset)} samples"
 
 
 def _copy_of(item: Any) -> Any:

@@ -1,7 +1,9 @@
 """The layout of a run folder, and its generations of checkpoints."""
 
 import contextlib
+import errno
 import logging
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,6 +31,9 @@ from psenet.models.weights.files import read_weights
 from psenet.system import files
 
 _log = logging.getLogger(__name__)
+
+#: A file that cannot be read for one of these reasons may well be whole.
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN)
 
 THRESHOLDS = "thresholds.json"
 #: While one more is being written, there are three.
@@ -117,12 +122,18 @@ class RunFolder:
 
         Whoever wants the state of a run that may be live must `load` it here, since its files will be pruned.
         """
+        deadline = time.monotonic() + files.WAIT_SECONDS
         while True:
             before = self._version()
             found, faults = self._search(load)
-            if not faults or self._version() == before:  # else a save got in the way, which is no damage
+            disk_fails = any(getattr(fault.__cause__, "errno", None) in _PASSING_ERRORS for fault in faults)
+            if disk_fails and time.monotonic() < deadline:
+                time.sleep(0.25)
+            elif not faults or self._version() == before:  # else a save got in the way, which is no damage
                 break
         report = "".join(f"{fault}.\n" for fault in faults)
+        if disk_fails and not found:
+            raise CheckpointError(f"{report}Nothing was deleted. Check the disk or its mount, and try again.")
         if faults and not found:
             raise CheckpointError(
                 f"{report}{self.path}: no intact checkpoint is left. "
@@ -141,10 +152,10 @@ class RunFolder:
                 version.append((path, status.st_ino, status.st_mtime_ns))
         return version
 
-    def _search(self, load: bool) -> tuple[Checkpoint | OriginalCheckpoint | None, list[str]]:
+    def _search(self, load: bool) -> tuple[Checkpoint | OriginalCheckpoint | None, list[Damaged]]:
         """The newest intact checkpoint, and the faults that were met on the way to it."""
         candidates: list[Checkpoint | OriginalCheckpoint] = []
-        faults: list[str] = []
+        faults: list[Damaged] = []
         for folder in self._checkpoint_folders():
             try:
                 content = read_versioned_json(folder / MANIFEST)
@@ -152,7 +163,7 @@ class RunFolder:
                 candidates.append(original or Checkpoint(folder, parse_manifest(content, folder / MANIFEST)))
             except Damaged as fault:
                 if folder != self.path or (folder / MANIFEST).exists() or not self.steps():
-                    faults.append(str(fault))  # else the first publishing was cut short, which harms nothing
+                    faults.append(fault)  # else the first publishing was cut short, which harms nothing
         if len({candidate.run_id for candidate in candidates if isinstance(candidate, Checkpoint)}) > 1:
             raise CheckpointError(
                 f"{self.path} holds checkpoints of more than one run. If you copied {MANIFEST} and its two files "
@@ -162,7 +173,7 @@ class RunFolder:
             try:
                 return candidate.verify(load), faults
             except Damaged as fault:
-                faults.append(str(fault))
+                faults.append(fault)
         return None, faults
 
     def save(self, manifest: Manifest, state: State, previous: Path | None) -> Checkpoint:

@@ -1,6 +1,7 @@
 """A rank's line to its parent, and what goes over it besides the events of the job that it runs."""
 
 import enum
+import re
 import signal
 import sys
 import threading
@@ -100,8 +101,9 @@ def _cause_of(error: BaseException) -> Cause:
         return Cause.ALLOCATION
     if isinstance(error.__cause__, MemoryError) or (isinstance(error, cv2.error) and error.code == cv2.Error.StsNoMem):
         return Cause.HOST_MEMORY
-    if "(External)" in str(error):  # Paddle's mark on what CUDA, NCCL or a plug-in returns
-        return Cause.DEVICE
+    if "(External)" in str(error):  # Paddle's mark on what CUDA, NCCL or a plug-in returns,
+        # and on any exception that has passed through a backward pass.
+        return Cause.ALLOCATION if re.search("MemoryError|ResourceExhausted", str(error)) else Cause.DEVICE
     return Cause.KILLED if isinstance(error.__cause__, processes.Killed) else Cause.CRASH
 
 

@@ -38,7 +38,8 @@ class ProcessGroup:
     def all_reduce(self, *tensors: paddle.Tensor) -> None:
         """Replace each with its sum over all ranks."""
         if self.size > 1:
-            with self._collective():
+            # A device only queues it, and `read` does the waiting.
+            with self._collective() if self.accelerator.is_host else contextlib.nullcontext():
                 for tensor in tensors:
                     dist.all_reduce(tensor)
 

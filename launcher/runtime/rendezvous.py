@@ -99,9 +99,9 @@ class RemoteNode:
         self._reports: list[tuple[int, Any]] = []
         self._answers: dict[str, Message] = {}
 
-    def start(self, store_port: int, orders: Any) -> None:
+    def start(self, store_port: int, interface: str | None, orders: Any) -> None:
         self._attempt, self._reports = self._attempt + 1, []
-        self.wire.send("start", attempt=self._attempt, store_port=store_port, orders=orders)
+        self.wire.send("start", attempt=self._attempt, store_port=store_port, interface=interface, orders=orders)
 
     def receive(self) -> list[tuple[int, Any]]:
         if not self.listen():
@@ -156,6 +156,8 @@ class Leader:
         self._server: socket.socket | None = None
         self._setup: Any = None
         self._has_begun = False
+        #: Set this to turn away nodes that are left over from another run.
+        self.run_id: str | None = None
         #: Set this before the end, for the other nodes to return. It fits JSON.
         self.outcome: Any = None
 
@@ -271,7 +273,8 @@ class Leader:
         try:
             hello = wire.receive(SILENCE_SECONDS) or {}
             node = RemoteNode(wire, Identity(**hello["identity"]), hello["run_id"], self._signals)
-            if node.identity.job_id != self._identity.job_id:
+            is_left_over = node.run_id and self.run_id and node.run_id != self.run_id
+            if node.identity.job_id != self._identity.job_id or is_left_over:
                 node.dismiss(ConfigError("Another job listens at that --master. Choose another port."))
             elif objection := self._identity.objection_to(node.identity) or self._seat(node):
                 text = f"Node 0 refused {node.identity}. {objection}"
@@ -380,7 +383,10 @@ class Follower:
                         make_work(orders), self._placement, range(first, first + self._identity.ranks)
                     )
                     self._attempt = attempt
-                    self._node.start((wire.peer_address, port), _interface_of(wire.own_address))
+                    # On node 0's machine the line may be loopback, where the ranks of other machines cannot come.
+                    beside = ipaddress.ip_address(wire.own_address).is_loopback
+                    interface = message["interface"] if beside else _interface_of(wire.own_address)
+                    self._node.start((wire.peer_address, port), interface)
                 case {"kind": "tell", "request": request} if self._node:
                     self._node.tell(Request[request])
                 case {"kind": "inspect"}:

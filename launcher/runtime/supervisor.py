@@ -65,9 +65,10 @@ class Supervisor:
         local = LocalNode(work, self.placement, range(self.placement.ranks // (1 + len(others))))
         with _reserved_port(self.placement.ranks > 1) as port:
             try:
+                interface = interface_towards(others)
                 for node in others:
-                    node.start(port, orders)
-                local.start(("127.0.0.1", port), interface_towards(others))
+                    node.start(port, interface, orders)
+                local.start(("127.0.0.1", port), interface)
                 return _Attempt(self, work, local, others).watch()
             finally:
                 for node in others:

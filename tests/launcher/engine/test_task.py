@@ -77,6 +77,19 @@ def test_what_cannot_be_resumed_is_refused(fault, message):
         train_here("run", "train_cfg.best=-loss", config=config("Misfit", fault=fault))
 
 
+def test_a_tasks_data_is_told_by_its_content_and_not_by_its_place(tmp_path):
+    Path("here").mkdir()
+    for index in range(12):
+        Path("here", str(index)).write_text(str(index))
+    train_here("run", config=config("Files", root="here"), stop_after=1)
+    Path("here").rename("there")
+    assert "training data" not in train_here("run", "task.root=there", config=None, resume=True, stop_after=2)
+    Path("there/3").write_text("99")
+    with pytest.raises(DataError, match="in a sample of its items"):
+        train_here("run", config=None, resume=True)
+    assert "The run as it was is kept" in train_here("run", config=None, resume=True, reload_data=True)
+
+
 def test_a_mistyped_best_at_a_resume_costs_no_step_and_no_weights():
     train_here("run", config=config(), stop_after=6)
     before = stored("run")

@@ -2,17 +2,19 @@
 
 import re
 import signal
+import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from benchmarks.processes import wait_for
-from psenet.errors import StorageError
+from psenet.errors import CheckpointError, StorageError
 from psenet.launcher.runs import saver
 from psenet.launcher.runs.checkpoint import State
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.metrics import TIMING, MetricsLog, read_rows
+from psenet.system import files
 from psenet.system.logs import messages_to
 from tests.launcher.runs.test_checkpoints import MANIFEST
 from tests.runs import faulty, linux_only, manifest, rows, snapshot, train_here
@@ -124,3 +126,24 @@ def test_a_row_that_was_cut_short_is_completed_and_not_doubled(tmp_path):
     log.append({"step": 2})
     log.sync()
     assert history(tmp_path) == [{"step": 1}, {"step": 2}]
+
+
+@linux_only
+def test_a_checkpoint_that_cannot_be_read_for_a_while_is_not_taken_for_damaged(tmp_path, monkeypatch):
+    train_here(tmp_path, stop_after=1)
+    manifests = {path: path.read_bytes() for path in tmp_path.rglob("checkpoint.json")}
+    for path in manifests:
+        path.unlink()
+        path.symlink_to("/proc/self/mem")  # whose first page gives EIO
+
+    def mend():
+        for path, content in manifests.items():
+            files.save_text(path, content.decode())
+
+    monkeypatch.setattr(files, "WAIT_SECONDS", 0)
+    with pytest.raises(CheckpointError, match=r"(?s)Input/output error.*Check the disk") as error:
+        RunFolder(tmp_path).newest()
+    assert "--overwrite" not in str(error.value)
+    monkeypatch.undo()
+    threading.Timer(0.3, mend).start()
+    assert RunFolder(tmp_path).newest().manifest.step == 1

@@ -6,16 +6,17 @@ import re
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import psenet
 from benchmarks.processes import wait_for
-from psenet.configs.loader import to_plain
+from psenet.configs.loader import DataOptions, read_config, to_plain
 from psenet.datasets.images import encode_png, read_image
-from psenet.errors import ConfigError, RunError
-from psenet.launcher.resolve import own_settings, shared_settings, with_own_settings
+from psenet.errors import CheckpointError, ConfigError, RunError
+from psenet.launcher import resolve
 from psenet.launcher.runtime import rendezvous
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.rendezvous import Follower, Identity, Leader
@@ -116,15 +117,41 @@ def test_a_node_with_other_pixels_is_refused_by_name(tmp_path, node):
 
 
 def test_a_node_keeps_only_the_paths_in_which_its_command_differs():
-    def command(**arguments):
+    def config(**arguments):
         return psenet.load_config(user_tasks.config(**{"path": "typed", "num_images": 5, "profile": "a"} | arguments))
 
-    stored, leaders = to_plain(command(path="stored")), own_settings(command())
-    assert with_own_settings(stored, leaders, command()) == command(path="stored")
-    assert with_own_settings(stored, leaders, command(path="own")) == command(path="own")
-    assert shared_settings(command(path="own")) == shared_settings(command())
-    for other in (command(num_images=6), command(profile="b")):
-        assert shared_settings(other) != shared_settings(command())
+    def follow(typed, *overrides, before=None):
+        command = resolve.Command(typed and read_config(typed), overrides, DataOptions())
+        stored = to_plain(config(path="stored"))
+        return resolve.followers_config(stored, resolve.own_settings(config()), command, before or {})
+
+    own = config(path="own"), {"task.path": "own"}
+    assert follow(config()) == follow(None) == (config(path="stored"), {})
+    assert follow(config(path="own")) == follow(None, "task.path=own") == follow(None, before=own[1]) == own
+    with pytest.raises(ConfigError, match=r"train_cfg.lr is 5.0, and 0.05 on node 0"):
+        follow(None, "train_cfg.lr=5")
+    assert resolve.shared_settings(config(path="own")) == resolve.shared_settings(config())
+    for other in (config(num_images=6), config(profile="b")):
+        assert resolve.shared_settings(other) != resolve.shared_settings(config())
+
+
+def test_nodes_with_other_source_weights_are_refused_by_name(node):
+    def sources(weight):
+        return f"data.train={{img_size: 32, sources: [{{type: GeneratedText, length: 8, weight: {weight}}}]}}"
+
+    for command in [node(number, "-o", sources(1 + number)) for number in (0, 1)]:
+        assert re.search(r"node 1 on \S+ differs from node 0 on \S+ in its .*source weights", command.finish(2))
+
+
+def test_node_0_that_comes_back_without_its_folder_does_not_start_over(tmp_path, port):
+    cluster = Cluster(nodes=2, node_rank=1, master=("127.0.0.1", port))
+    follower = Follower(cluster, identity(nodes=2, node_rank=1, job_id="", settings={}), None, StopSignals(), 30)
+    follower.run_id = "of the run that was lost"
+    with ThreadPoolExecutor() as pool:
+        following = pool.submit(follower.follow, None)
+        with pytest.raises(CheckpointError, match="waiting to go on with a run that is not in"):
+            psenet.train(TINY, checkpoint=tmp_path, resume=True, nnodes=2, node_rank=0, master=f"127.0.0.1:{port}")
+        assert isinstance(following.exception(), CheckpointError)
 
 
 def identity(**changes):

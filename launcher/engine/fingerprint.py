@@ -1,0 +1,33 @@
+"""Tells data sets apart by a sample of their items, since reading all could take hours."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+_ITEMS = 16
+_FILE_BYTES = 2**20
+
+
+def digest_of_sample(read: Callable[[int], Any], length: int) -> str:
+    summaries = []
+    for index in sorted({number * length // _ITEMS for number in range(_ITEMS)}):
+        try:
+            summaries.append(_summary(read(index)))
+        except Exception:  # the loader will report it, with its place
+            summaries.append(None)
+    return hashlib.sha256(repr((length, summaries)).encode()).hexdigest()
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, Mapping | list | tuple):
+        return [_summary(part) for part in (value.values() if isinstance(value, Mapping) else value)]
+    if isinstance(value, str | os.PathLike) and os.path.isfile(value):  # which may lie elsewhere on another node
+        with open(value, "rb") as file:
+            return hashlib.sha256(file.read(_FILE_BYTES)).hexdigest()
+    array = np.asarray(value)
+    if array.dtype.kind == "f":  # whose last bits depend on the processor
+        return array.shape, f"{np.abs(array).sum(dtype=float):.4g}"
+    return None if array.dtype.hasobject else hashlib.sha256(array.tobytes()).hexdigest()
