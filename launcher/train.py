@@ -217,12 +217,10 @@ class _Node:
         def set_up(setup: dict[str, Any]) -> tuple[Facts, Callable[[Any], Work]]:
             if setup["moved_to"] and os.path.isdir(setup["moved_to"]):
                 os.chdir(setup["moved_to"])
-            own, before = records_folder(run, self.cluster.node_rank), None
+            own, before = records_folder(run, self.cluster.node_rank), {}
             with contextlib.suppress(Damaged):
-                before = read_inputs(own)
-            config, settings = followers_config(
-                setup["config"], setup["asked"], command, before.values if before else {}
-            )
+                before = (read_inputs(own) or Inputs(values={})).values
+            config, settings = followers_config(setup["config"], setup["asked"], command, before)
             snapshot = Snapshot(_matching_sources((own, records_folder(run)), setup["digests"]))
             _, job = self._plan(config, RunFolder(run), snapshot)
 
@@ -350,7 +348,8 @@ def _require_same_data(task: Task, job: Job, origin: Checkpoint, changed: Change
     ):
         raise DataChangedError(
             f'{type(task).__name__}.build_dataset("train") has changed since the checkpoint, in its length (now '
-            f"{job.plan.length:,} items) or in a sample of its items. Put the earlier data back, or resume with --reload-data."
+            f"{job.plan.length:,} items) or in a sample of its items. "
+            "Put the earlier data back, or resume with --reload-data."
         )
 
 

@@ -128,7 +128,6 @@ def test_a_row_that_was_cut_short_is_completed_and_not_doubled(tmp_path):
     assert history(tmp_path) == [{"step": 1}, {"step": 2}]
 
 
-@linux_only
 def test_a_checkpoint_that_cannot_be_read_for_a_while_is_not_taken_for_damaged(tmp_path, monkeypatch):
     train_here(tmp_path, stop_after=1)
     manifests = {path: path.read_bytes() for path in tmp_path.rglob("checkpoint.json")}
