@@ -1,9 +1,11 @@
 """The loss and its gradient in NumPy and OpenCV, for CPUs.
 
 Kernels count only within the text, and the text map only there and at the hard negatives. So the arithmetic
-runs on a list of those pixels, a map at a time, and autograd keeps no full-size tensor.
+runs on the cells that hold such pixels, and autograd keeps no full-size tensor.
 """
 
+import math
+from functools import lru_cache
 from typing import Any
 
 import cv2
@@ -13,8 +15,9 @@ import paddle
 from psenet.models.pse.loss.dense import DICE_SMOOTHING, GAP_PIXELS, NEGATIVES_PER_POSITIVE
 
 _STRIDE = 4
-#: What one logit contributes, along an axis, to the eight upsampled pixels around it.
-_FOOTPRINT = np.array([1, 3, 5, 7, 7, 5, 3, 1], np.float32) / 8
+#: Along an axis, what a logit and its two neighbours contribute to the four upsampled pixels that lie on it.
+_SHARES = np.array([[3, 1, 0, 0], [5, 7, 7, 5], [0, 0, 1, 3]], np.float32) / 8
+_UPSAMPLING = np.kron(_SHARES, _SHARES)
 
 
 def applies(logits: paddle.Tensor, masks: paddle.Tensor) -> bool:
@@ -48,28 +51,64 @@ class _KnownGradient(paddle.autograd.PyLayer):
         return paddle.to_tensor(ctx.gradient * upstream.numpy()[:, :, None, None], place=upstream.place)
 
 
+class _Cells:
+    """The cells of 4 x 4 pixels, one for each logit, in which a boolean mask (H, W) has any pixel.
+
+    Their pixels are listed cell by cell, and `counted` says which of them are in the mask.
+    """
+
+    def __init__(self, mask: np.ndarray) -> None:
+        self._size = height, width = mask.shape[0] // _STRIDE, mask.shape[1] // _STRIDE
+        rows, columns = np.nonzero(self._quads(mask).reshape(height, _STRIDE, width).any(axis=1))
+        self._places = (rows * _STRIDE * width + columns)[:, None] + np.arange(_STRIDE) * width
+        self._around = _neighbourhoods(height, width).take(rows * width + columns, axis=0)
+        self.counted = self.pick(mask)
+
+    def pick(self, planes: np.ndarray) -> np.ndarray:
+        """From bytes or booleans (..., H, W) to those of the cells (..., pixels)."""
+        return self._quads(planes).take(self._places.ravel(), axis=-1).view(planes.dtype)
+
+    def upsample(self, logits: np.ndarray) -> np.ndarray:
+        """From (maps, h, w) to (maps, pixels)."""
+        return (logits.reshape(len(logits), -1).take(self._around, axis=1) @ _UPSAMPLING).reshape(len(logits), -1)
+
+    def pull_back(self, slopes: np.ndarray) -> np.ndarray:
+        """The transpose of `upsample`."""
+        shares = slopes.reshape(len(slopes), len(self._around), _STRIDE**2) @ _UPSAMPLING.T
+        sums = [np.bincount(self._around.ravel(), share.ravel(), math.prod(self._size)) for share in shares]
+        return np.array(sums, np.float32).reshape(-1, *self._size)
+
+    @staticmethod
+    def _quads(planes: np.ndarray) -> np.ndarray:
+        """Each row of a cell as one number."""
+        return planes.reshape(*planes.shape[:-2], -1).view(np.uint32)
+
+
+@lru_cache(maxsize=4)
+def _neighbourhoods(height: int, width: int) -> np.ndarray:
+    """The places (h * w, 9) of each logit and those around it. Upsampling repeats the outermost."""
+    places = np.pad(np.arange(height * width).reshape(height, width), 1, mode="edge")
+    return np.lib.stride_tricks.sliding_window_view(places, (3, 3)).reshape(-1, 9)
+
+
 def _evaluate(logits: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[float]]:
     """One sample's Dice losses (maps,), their gradients (maps, h, w) and its two IoUs."""
     if not np.isfinite(logits).all():  # even in a pixel that is masked out, as in the dense form
         return np.full(len(logits), np.nan), np.full_like(logits, np.nan), [0.0, 0.0]
 
-    planes = masks.reshape(len(masks), -1)
-    training, text = _bit(planes, 0), _bit(planes, 1)
-    dice, gradient = np.empty(len(logits)), np.empty_like(logits)
+    training, text = _bit(masks, 0), _bit(masks, 1)
+    text_scores = cv2.resize(logits[0], None, fx=_STRIDE, fy=_STRIDE)
+    mined = _Cells(_mine(text_scores, text, training))
+    text_dice, text_slopes = _dice(mined.upsample(logits[:1]), mined.pick(text)[None], mined.counted)
 
-    text_scores = _upsample(logits[0])
-    pixels = np.flatnonzero(_mine(text_scores, text, training))
-    dice[0], slopes = _dice(text_scores[pixels], text[pixels])
-    gradient[0] = _pull_back(slopes, pixels, masks.shape[1:])
+    inside = _Cells(text & training)
+    planes, scores = inside.pick(masks), inside.upsample(logits[1:])
+    kernels = np.array([_bit(planes, bit) for bit in range(2, len(logits) + 1)])
+    dice, slopes = _dice(scores, kernels, inside.counted)
 
-    pixels = np.flatnonzero(text & training)
-    planes = planes.take(pixels, axis=1)
-    for index in range(1, len(logits)):
-        scores, kernel = _upsample(logits[index])[pixels], _bit(planes, index + 1)
-        dice[index], slopes = _dice(scores, kernel)
-        gradient[index] = _pull_back(slopes, pixels, masks.shape[1:])
-
-    return dice, gradient, [_iou((text_scores > 0)[training], text[training]), _iou(scores > 0, kernel)]
+    gradient = np.concatenate([mined.pull_back(text_slopes), inside.pull_back(slopes)])
+    ious = [_iou(text_scores > 0, text, training), _iou(scores[-1] > 0, kernels[-1], inside.counted)]
+    return np.concatenate([text_dice, dice]), gradient, ious
 
 
 def _evaluate_gaps(logits: np.ndarray, masks: np.ndarray) -> tuple[float, np.ndarray]:
@@ -77,32 +116,23 @@ def _evaluate_gaps(logits: np.ndarray, masks: np.ndarray) -> tuple[float, np.nda
     training, text, kernel = (_bit(masks, bit) for bit in (0, 1, len(logits)))
     square = np.ones((GAP_PIXELS, GAP_PIXELS), np.uint8)
     closed = cv2.morphologyEx(kernel.view(np.uint8), cv2.MORPH_CLOSE, square, borderValue=0)
-    pixels = np.flatnonzero((closed > kernel) & training)
-    area = max(int(np.count_nonzero(text & training)) + len(pixels), 1)
-    scores = _upsample(logits[-1])[pixels]
-    return float(np.logaddexp(0, scores).sum()) / area, _pull_back(_sigmoid(scores) / area, pixels, masks.shape[1:])
+    gaps = _Cells((closed > kernel) & training)
+    area = max(int(np.count_nonzero(text & training) + np.count_nonzero(gaps.counted)), 1)
+    scores = gaps.upsample(logits[-1:])
+    loss = float(np.logaddexp(0, scores[0][gaps.counted]).sum())
+    return loss / area, gaps.pull_back(_sigmoid(scores) * gaps.counted / area)[0]
 
 
 def _sigmoid(scores: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-scores.clip(min=-30)))  # clipped against overflow and slow denormals
+    values = np.negative(scores)
+    values[values > 30] = 30  # against overflow and slow denormals
+    np.exp(values, out=values)
+    values += 1
+    return np.reciprocal(values, out=values)
 
 
 def _bit(planes: np.ndarray, bit: int) -> np.ndarray:
     return planes[bit // 8] & (1 << bit % 8) != 0
-
-
-def _upsample(logits: np.ndarray) -> np.ndarray:
-    """From (h, w) to the flattened pixels at full size."""
-    return cv2.resize(logits, None, fx=_STRIDE, fy=_STRIDE).ravel()
-
-
-def _pull_back(slopes: np.ndarray, pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """The transpose of `_upsample(logits)[pixels]`: from slopes at those pixels to a gradient (h, w)."""
-    full = np.zeros(size, np.float32)
-    full.ravel()[pixels] = slopes
-    # Upsampling repeats the outermost logits, and reflecting the border hands them that extra share.
-    spread = cv2.sepFilter2D(full, -1, _FOOTPRINT, _FOOTPRINT, anchor=(2, 2), borderType=cv2.BORDER_REFLECT)
-    return spread[::_STRIDE, ::_STRIDE]
 
 
 def _mine(scores: np.ndarray, text: np.ndarray, training: np.ndarray) -> np.ndarray:
@@ -115,16 +145,20 @@ def _mine(scores: np.ndarray, text: np.ndarray, training: np.ndarray) -> np.ndar
     return ((scores >= background[-wanted]) | text) & training
 
 
-def _dice(scores: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray]:
-    """The Dice loss of logits (n,) against a boolean target (n,), and its slope for each logit."""
-    predicted, wanted = _sigmoid(scores), target.astype(np.float32)
-    total = float(np.square(predicted).sum()) + int(np.count_nonzero(target)) + DICE_SMOOTHING
-    agreement = 2 * float((predicted * wanted).sum()) / total
-    return 1 - agreement, (agreement * predicted - wanted) * predicted * (1 - predicted) * (2 / total)
+def _dice(scores: np.ndarray, target: np.ndarray, counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The Dice losses (maps,) of logits against a boolean target, both (maps, n), and the slope for each logit."""
+    dice, slopes, mask = np.empty(len(scores)), np.empty_like(scores), counted.astype(np.float32)
+    for index, hits in enumerate(target & counted):  # a map at a time stays in the cache
+        predicted, wanted = _sigmoid(scores[index]) * mask, hits.astype(np.float32)
+        total = float(predicted @ predicted) + int(np.count_nonzero(hits)) + DICE_SMOOTHING
+        agreement = 2 * float(predicted @ wanted) / total
+        dice[index] = 1 - agreement
+        np.multiply((agreement * predicted - wanted) * (2 / total), predicted * (1 - predicted), out=slopes[index])
+    return dice, slopes
 
 
-def _iou(predicted: np.ndarray, target: np.ndarray) -> float:
+def _iou(predicted: np.ndarray, target: np.ndarray, counted: np.ndarray) -> float:
     """The mean of the foreground's and the background's IoU. An absent class counts as 0."""
-    hits, errors = int(np.count_nonzero(predicted & target)), int(np.count_nonzero(predicted ^ target))
-    rejections = len(target) - hits - errors
+    hits, errors = (int(np.count_nonzero(pixels & counted)) for pixels in (predicted & target, predicted ^ target))
+    rejections = int(np.count_nonzero(counted)) - hits - errors
     return (hits / max(hits + errors, 1) + rejections / max(rejections + errors, 1)) / 2
