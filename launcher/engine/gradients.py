@@ -1,20 +1,36 @@
-"""Sums the ranks' gradients, in a few large buckets.
+"""Sums the ranks' gradients, in a few large buckets, or through shared memory for the CPU ranks of one machine.
 
 `paddle.DataParallel` would do this only if every parameter gets a gradient, or else with a copy to the host in each
 step. And under gloo it aborts in the middle of `backward` whenever a peer is 30 s behind.
 """
 
+import contextlib
+import itertools
 import math
+import mmap
+import os
+import uuid
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import paddle
 
 from psenet.errors import ConfigError
+from psenet.launcher.engine.in_place import dense_float32, suits, view
 from psenet.launcher.runtime.process_group import ProcessGroup
 
 _BUCKET_VALUES = 2**22
+_CACHED_VALUES = 2**15
+
+
+def build_gradients(parameters: Sequence[paddle.Tensor], group: ProcessGroup) -> "Gradients":
+    if group.size > 1 and group.accelerator.is_host and all(map(suits, parameters)):
+        rows = _shared_floats((group.size + 1, sum(map(_count, parameters))), group)
+        if rows is not None:
+            return SharedGradients(parameters, group, rows)
+    return Gradients(parameters, group, overlap=not group.accelerator.is_host)
 
 
 class Gradients:
@@ -58,11 +74,6 @@ class Gradients:
                 start += _count(parameter)
         return totals[len(gradients) :]
 
-    def scale(self, factor: float) -> None:
-        for parameter in self._parameters if factor != 1 else ():
-            if parameter.grad is not None:
-                parameter.grad.detach().scale_(factor)
-
     def clear(self) -> None:
         for parameter in self._parameters:
             parameter.clear_gradient(False)  # frees it for the forward pass, when memory is scarcest
@@ -92,6 +103,62 @@ class Gradients:
         return None if gradient is None else gradient.detach()
 
 
+class SharedGradients(Gradients):
+    """Each rank writes its gradients to its own row of `rows`, and then adds up some columns into the last row.
+
+    The ranks meet after each of the two. So none writes what another still reads, however far ahead it gets.
+    """
+
+    def __init__(self, parameters: Sequence[paddle.Tensor], group: ProcessGroup, rows: np.ndarray) -> None:
+        super().__init__(parameters, group, overlap=False)
+        ends = list(itertools.accumulate(map(_count, parameters)))[:-1]
+        self._own, self._sums = np.split(rows[group.rank], ends), np.split(rows[-1], ends)
+        self._columns = np.array_split(rows, group.size, axis=1)[group.rank]
+
+    def exchange(self, values: paddle.Tensor) -> list[float]:
+        gradients = [None if (one := self._dense(p)) is None else dense_float32(one) for p in self._parameters]
+        for gradient, own in zip(gradients, self._own, strict=True):
+            own[:] = 0 if gradient is None else view(gradient)
+        shares = self._group.gather([gradient is not None for gradient in gradients] + values.numpy().tolist())
+        totals = [sum(column) for column in zip(*shares, strict=True)]
+        square = sum(self._group.gather(self._add_columns()))
+        for parameter, total, users in zip(self._parameters, self._sums, totals, strict=False):
+            if users:  # the setter copies
+                parameter.grad = paddle.Tensor(total.reshape(parameter.shape), paddle.CPUPlace(), zero_copy=True)
+        return [*totals[len(gradients) :], square]
+
+    @np.errstate(over="ignore", invalid="ignore")  # the trainer tells of it
+    def _add_columns(self) -> float:
+        """Returns the squared norm of their sums, taken while each block is in the cache."""
+        square = 0.0
+        for start in range(0, self._columns.shape[1], _CACHED_VALUES):
+            first, *others, total = self._columns[:, start : start + _CACHED_VALUES]
+            for other in others:
+                first = np.add(first, other, out=total)
+            square += float(total @ total)
+        return square
+
+
+def _shared_floats(shape: tuple[int, int], group: ProcessGroup) -> np.ndarray | None:
+    """One array for all ranks, or None if any cannot reach rank 0's memory, as from another machine.
+
+    It has no name in any folder, so it takes no room in a small /dev/shm, and no crash leaves it behind.
+    """
+    name, path, memory, size = f"psenet-{uuid.uuid4().hex}", "", None, 4 * math.prod(shape)
+    with contextlib.ExitStack() as stack:
+        if group.rank == 0 and hasattr(os, "memfd_create"):
+            with contextlib.suppress(OSError):
+                file = stack.enter_context(open(os.memfd_create(name), "r+b"))
+                file.truncate(size)
+                path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        name, path = group.gather([name, path])[0]
+        with contextlib.suppress(OSError):
+            if name in os.readlink(path):
+                memory = mmap.mmap(stack.enter_context(open(path, "r+b")).fileno(), size)
+        everywhere = all(group.gather(memory is not None))
+    return np.frombuffer(memory, np.float32).reshape(shape) if memory and everywhere else None
+
+
 def _buckets(parameters: Sequence[paddle.Tensor]) -> Iterator[list[int]]:
     """The parameters' numbers, last first, as the backward pass reaches them. A bucket has one type."""
     bucket: list[int] = []
@@ -110,5 +177,6 @@ def _count(tensor: paddle.Tensor) -> int:
 
 
 def _squared_norm(tensors: Sequence[paddle.Tensor | None]) -> paddle.Tensor:
-    squares = [paddle._C_ops.squared_l2_norm(one).reshape([1]).astype("float32") for one in tensors if one is not None]
-    return paddle.concat(squares).sum(keepdim=True) if squares else paddle.zeros([1])
+    squares = [paddle._C_ops.squared_l2_norm(one) for one in tensors if one is not None]
+    squares = [one if one.dtype == paddle.float32 else one.astype("float32") for one in squares]
+    return paddle.add_n(squares).reshape([1]) if squares else paddle.zeros([1])

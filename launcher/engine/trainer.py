@@ -13,7 +13,7 @@ from psenet.configs.schema.training import TrainConfig
 from psenet.errors import ConfigError, NonFiniteError
 from psenet.launcher.engine.batches import Part
 from psenet.launcher.engine.evaluation import check_means
-from psenet.launcher.engine.gradients import Gradients
+from psenet.launcher.engine.gradients import build_gradients
 from psenet.launcher.engine.optimizer import LossScaler, MovingAverage, Optimizer, Tensors, build_optimizer
 from psenet.launcher.engine.schedule import Position, learning_rate
 from psenet.launcher.engine.seeding import seed_all, seed_step
@@ -37,10 +37,9 @@ class Trainer:
             synchronise_batch_norm(self.model, group)
         group.accelerator.tune(self.model)
         trained = {name: tensor for name, tensor in self.model.named_parameters() if not tensor.stop_gradient}
-        parameters = list(trained.values())
-        self._gradients = Gradients(parameters, group, overlap=not group.accelerator.is_host)
+        self._gradients = build_gradients(list(trained.values()), group)
         own = task.build_optimizer(self.model, options.lr)
-        self._optimizer = Optimizer(build_optimizer(parameters, options) if own is None else own, trained)
+        self._optimizer = build_optimizer(trained, options, group.threads) if own is None else Optimizer(own, trained)
         self._scaler = LossScaler() if options.precision == "float16" else None
         self._average: MovingAverage | None = None
         self._keys: list[str] | None = None
@@ -49,7 +48,7 @@ class Trainer:
         """Give every rank the state of rank 0. What that lacks starts fresh, as after a change of optimizer."""
         load(self.model.state_dict(), saved.weights, self._group)
         if self._options.ema:
-            self._average = MovingAverage(self.model, self._options.ema)
+            self._average = MovingAverage(self.model, self._options.ema, self._group.threads)
         load(self._other_state(), saved.optimizer, self._group)
 
     def state(self) -> State:
@@ -70,8 +69,7 @@ class Trainer:
         if not math.isfinite(values["loss"]) or (overflowed and scale <= 1):
             raise self._non_finite("gradient" if math.isfinite(values["loss"]) else "loss", parts, position)
         if not overflowed:
-            self._gradients.scale(min(1.0, (options.clip_grad or math.inf) / max(norm, 1e-12)) / scale)
-            self._optimizer.step(rate)
+            self._optimizer.step(rate, min(1.0, (options.clip_grad or math.inf) / max(norm, 1e-12)) / scale)
             values["grad_norm"] = norm
         self._gradients.clear()
         if self._scaler:

@@ -24,6 +24,7 @@ from psenet.launcher.runtime.link import STARTING, Link, PeerLost, Phase
 class ProcessGroup:
     def __init__(self, link: Link, placement: Placement) -> None:
         self.link, self.rank, self.size, self.accelerator = link, link.rank, placement.ranks, placement.accelerator
+        self.threads = placement.threads
         #: Seconds spent waiting for peers to arrive, in all.
         self.waited = 0.0
         self._meetings = self._gatherings = 0
