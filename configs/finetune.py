@@ -22,5 +22,12 @@ data = dict(
     ),
 )
 train_cfg = dict(
-    epoch="auto", lr=3e-3, warmup_steps=30, freeze_stages="auto", ema=0.99, eval_every="auto", tune_thresholds=True
+    epoch="auto",
+    lr=3e-3,
+    warmup_steps=30,
+    freeze_stages="auto",
+    amp="auto",
+    ema=0.99,
+    eval_every="auto",
+    tune_thresholds=True,
 )

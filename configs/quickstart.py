@@ -10,5 +10,5 @@ data = dict(
     val=dict(type="GeneratedText"),
     test=dict(type="GeneratedText"),
 )
-train_cfg = dict(lr=4e-3, warmup_steps=20, epoch=3, eval_every=1, log_every=50)
+train_cfg = dict(lr=4e-3, warmup_steps=20, epoch=3, amp="auto", eval_every=1, log_every=50)
 test_cfg = dict(min_score=0.85, min_area=16)

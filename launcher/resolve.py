@@ -94,6 +94,9 @@ def resolve(
             resumed = isinstance(saved, Config) and saved
             values = auto_values(config, resumed) if resumed else choose_values(config, placement, read)
             config = with_values(config, values)
+    if config.train_cfg.amp == AUTO:
+        amp = saved.train_cfg.amp if saved else _fastest_amp(config, placement)
+        config = replace(config, train_cfg=replace(config.train_cfg, amp=amp))
     if stored and given:
         _mention_stored_options(command, inputs)
     return config, inputs
@@ -150,6 +153,15 @@ def followers_config(
     own = {key: value for key, value in own.items() if None not in (value, base.get(key))}
     config = load_config(leaders, own)
     return _prepared(config) if isinstance(config, Config) else config, own
+
+
+def _fastest_amp(config: Config | TaskConfig, placement: Placement) -> Any:
+    """On a CPU only our own layers have another type than float32, and a user's task has none of them."""
+    accelerator = placement.accelerator
+    precision = None if accelerator.is_host and isinstance(config, TaskConfig) else accelerator.fastest_precision()
+    if precision:
+        _log.info(f"Computing in {precision}, the fastest type here. For float32, set -o train_cfg.amp=False.")
+    return precision or False
 
 
 def _prepared(config: Config) -> Config:

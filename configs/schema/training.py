@@ -44,8 +44,8 @@ class TrainConfig:
     freeze_stages: Annotated[int, Range("from 0 to 5", lambda value: 0 <= value <= 5)] = 0
     #: BatchNorm statistics over the global batch.
     sync_bn: bool = False
-    #: Mixed precision; True means float16. GPUs only.
-    amp: bool | Literal["float16", "bfloat16"] = False
+    #: Mixed precision; True means float16. `auto` becomes the device's fastest type when a run starts.
+    amp: bool | Literal["float16", "bfloat16", "auto"] = False
     #: Split each rank's share into this many passes. The global batch stays the same.
     accumulate: PositiveInt = 1
     #: The largest norm of the whole gradient. 0 or None does not clip.
@@ -70,7 +70,9 @@ class TrainConfig:
 
     @property
     def precision(self) -> str | None:
-        """The type that `amp` computes in."""
+        """The type that `amp` computes in. None is float32, which also stands in for `auto`."""
+        if self.amp == "auto":
+            return None
         return "float16" if self.amp is True else self.amp or None
 
 

@@ -224,11 +224,16 @@ def _names(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _check_devices(options: TrainConfig, placement: Placement) -> None:
     accelerator = placement.accelerator
-    if options.precision and options.precision not in (offered := accelerator.precisions()):
+    if options.precision and options.precision not in accelerator.precisions():
         raise ConfigError(
             f"train_cfg.amp is {options.amp!r}, which works only on GPUs and other devices that have that type, and "
             f"this {accelerator.name.upper()} does not. "
-            f"Set -o train_cfg.amp={offered[0] if offered else False}."
+            f"Set -o train_cfg.amp={accelerator.fastest_precision() or False}."
+        )
+    if options.precision and accelerator.emulates(options.precision):
+        _log.warning(
+            f"Warning: this run computes in {options.precision}, which this {accelerator.name.upper()} only emulates, "
+            "slowly. To use float32, set -o train_cfg.amp=False."
         )
 
 

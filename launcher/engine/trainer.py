@@ -1,6 +1,5 @@
 """A rank's model and optimizer, and one step of them."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -85,7 +84,7 @@ class Trainer:
     def _backward(self, part: Part, scale: float, last: bool) -> paddle.Tensor:
         """Add a part's gradients. Returns its means, weighted so that those of all parts and ranks add up."""
         precision, share = self._options.precision, len(part.names) / self._batch_size
-        with paddle.amp.auto_cast(dtype=precision) if precision else contextlib.nullcontext():
+        with self._group.accelerator.autocast(precision):
             returned = self._task.loss(self.model, part.batch)
         means = self._checked(returned if isinstance(returned, Mapping) else {"loss": returned})
         if means["loss"].stop_gradient:

@@ -58,6 +58,20 @@ class Accelerator:
         """The values of `train_cfg.amp` that work here. With others Paddle would warn, and go on in float32."""
         return "float16", "bfloat16"
 
+    def fastest_precision(self) -> str | None:
+        """What `amp=auto` takes. None is float32, since Paddle cannot tell what a plug-in's device is good at."""
+        return None
+
+    def emulates(self, precision: str) -> bool:
+        """Whether that one of `precisions` is slower than float32 here."""
+        return False
+
+    def autocast(self, precision: str | None) -> contextlib.AbstractContextManager[Any]:
+        """Within it, a forward pass computes in one of `precisions`, or in float32 for None."""
+        import paddle
+
+        return paddle.amp.auto_cast(dtype=precision) if precision else contextlib.nullcontext()
+
     def activate(self, index: int) -> None:
         import paddle
 
@@ -99,7 +113,22 @@ class Cpu(Accelerator):
     backend, is_host = "gloo", True
 
     def precisions(self) -> tuple[str, ...]:
-        return ()
+        from psenet.models.ops.cpu import onednn
+
+        return ("bfloat16",) if onednn.version() else ()
+
+    def fastest_precision(self) -> str | None:
+        return next((precision for precision in self.precisions() if not self.emulates(precision)), None)
+
+    def emulates(self, precision: str) -> bool:
+        from psenet.models.ops import has_fast_bfloat16
+
+        return not has_fast_bfloat16()
+
+    def autocast(self, precision: str | None) -> contextlib.AbstractContextManager[Any]:
+        from psenet.models.ops import autocast
+
+        return autocast(precision)
 
     def activate(self, index: int) -> None:
         import paddle
@@ -130,6 +159,10 @@ class Gpu(Accelerator):
 
         capability = paddle.device.cuda.get_device_capability()[0]
         return tuple(name for name, needed in (("float16", 7), ("bfloat16", 8)) if capability >= needed)
+
+    def fastest_precision(self) -> str | None:
+        """Where both are as fast, bfloat16 loses no step to an overflow."""
+        return next(reversed(self.precisions()), None)
 
     def configure_inference(self, config: Any, index: int) -> None:
         config.enable_use_gpu(256, index)

@@ -43,7 +43,7 @@ SMALL = [
     "data.num_workers=0",
     "data.train.img_size=32",
     "data.train.short_size=48",
-    "train_cfg.amp=False",  # a CPU refuses it
+    "train_cfg.amp=False",  # a CPU refuses float16
     "train_cfg.dashboards=[]",
 ]
 

@@ -1,4 +1,4 @@
-"""The step's options, the GPUs' among them, held to the plain step on CPUs."""
+"""The step's options, the GPUs' among them, held to the plain step on CPUs, where float16 only scales the loss."""
 
 import numpy as np
 import paddle
@@ -15,8 +15,6 @@ from psenet.launcher.engine.trainer import Trainer
 from psenet.launcher.runs.checkpoint import State
 from tests.runs import TINY, one_rank
 
-# A CPU has no float16 kernels, so `amp` exercises only the scaling there, and warns of it.
-pytestmark = pytest.mark.filterwarnings("ignore:For float16", "ignore:amp ")
 KEY = "det_head.conv2.weight"
 
 

@@ -46,7 +46,7 @@ def test_what_cannot_be_placed_is_refused(arguments, message):
 
 
 def test_a_precision_that_the_device_lacks_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match="amp=False"):
+    with pytest.raises(ConfigError, match=r"Set -o train_cfg.amp=(False|bfloat16)\."):
         train_here(tmp_path, "train_cfg.amp=float16")
 
 
