@@ -35,6 +35,8 @@ CONTESTS = {
     "scaling_small": commands.small_scaling,
     "help": commands.start_up,
 }
+#: The peers take minutes over ResNet-50 at full size.
+_USUAL = [key for key in CONTESTS if key != "serving_resnet50"]
 _INSTRUCTIONS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16")
 _DATA = [base / "data/ICDAR2015/Challenge4" for base in (ROOT, ROOT.parent / "shared")]
 
@@ -42,7 +44,7 @@ _DATA = [base / "data/ICDAR2015/Challenge4" for base in (ROOT, ROOT.parent / "sh
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=str(speed.__doc__).splitlines()[0])
     add = parser.add_argument
-    add("--only", nargs="+", metavar="KEY", choices=CONTESTS, default=CONTESTS, help=f"of: {', '.join(CONTESTS)}")
+    add("--only", nargs="+", metavar="KEY", choices=CONTESTS, default=_USUAL, help=f"of: {', '.join(CONTESTS)}")
     add("--data", metavar="DIR", type=Path, default=next(filter(Path.is_dir, _DATA), _DATA[0]), help="ICDAR 2015")
     add("--threads", nargs="+", metavar="N", type=int, default=[1, 2], help="against the peers (default: 1 2)")
     add("--quick", action="store_true", help="one round of each, to see that it runs")

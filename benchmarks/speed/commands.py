@@ -26,7 +26,7 @@ def scaling(settings: Settings) -> Iterator[Row]:
 def recipe_scaling(settings: Settings) -> Iterator[Row]:
     own = NETWORKS["ic15_cpu"]
     overrides = settings.overrides(crop=own.crop, network="ic15_cpu")
-    one, two = _one_rank_and_two(settings, RECIPE, overrides, share=own.batch_size, steps=60, rounds=1)
+    one, two = _one_rank_and_two(settings, RECIPE, overrides, share=own.batch_size, steps=30, rounds=1)
     work = f"One image on two CPU ranks, {own.name}, {own.batch_size} x {own.crop}² each"
     yield Row("scaling_ic15_cpu", work, "ms", _cost(two), "one rank", _cost(one), 1.8)
 

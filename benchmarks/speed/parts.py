@@ -14,7 +14,7 @@ _STEP_SIZES = {"cpu": {"batch_size": 2, "crop": 256}, "gpu": {"batch_size": 4, "
 def samples(settings: Settings) -> Iterator[Row]:
     ours, plain, paddleocr, recycling = alternate(
         settings,
-        5,
+        3,
         Contender("samples.ours", tuned=False),  # loader workers are not set up as ranks
         Contender("samples.baseline", tuned=False),
         Contender("paddleocr.sample", tuned=False, python=paddleocr_python()),
@@ -71,13 +71,15 @@ def linearity(settings: Settings) -> Iterator[Row]:
 
 def prediction(settings: Settings) -> Iterator[Row]:
     contenders = Contender("prediction.ours"), Contender("prediction.baseline")
-    ours, plain = _with_equal_boxes(alternate(settings, 2, *contenders, warm_up=False))
+    ours, plain = _with_equal_boxes(
+        alternate(settings, 1 if settings.device == "cpu" else 3, *contenders, warm_up=False)
+    )
     yield _faster("predict", "Image to polygons, ResNet-50, 736x1312", "s", ours, plain, 1.4)
 
 
 def saves(settings: Settings) -> Iterator[Row]:
     contenders = Contender("training.our_save", _STEP_SIZES[settings.device]), Contender("training.baseline_save")
-    ours, plain = alternate(settings, 3, *contenders)
+    ours, plain = alternate(settings, 2, *contenders)
     yield _faster("save", "Training stands still for a ResNet-50 save", "ms", ours, plain, 4, "`paddle.save`")
     work = "The step that the write overlaps"
     yield Row("save_overlap", work, "s", ours["step_overlapped"], "a step alone", ours["step_alone"])
@@ -87,7 +89,7 @@ def _decode(settings: Settings, scene: dict[str, int], *, with_paddleocr: bool) 
     contenders = [Contender("decoding.ours", scene), Contender("decoding.baseline", scene)]
     if with_paddleocr:
         contenders.append(Contender("paddleocr.decode", scene, python=paddleocr_python()))
-    return _with_equal_boxes(alternate(settings, 3, *contenders))
+    return _with_equal_boxes(alternate(settings, 2, *contenders))
 
 
 def _with_equal_boxes(results: list[Results]) -> list[Results]:

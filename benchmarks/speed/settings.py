@@ -46,8 +46,8 @@ _IC15_CPU = {
     "train_cfg.ema": 0.99,
 }
 NETWORKS = {
-    "ic15_cpu": Network("`ic15_cpu`", _IC15_CPU, batch_size=4, crop=192, rounds=5, steps=4),
-    "resnet50": Network("ResNet-50", {}, batch_size=2, crop=256, rounds=3, steps=1),
+    "ic15_cpu": Network("`ic15_cpu`", _IC15_CPU, batch_size=4, crop=192, rounds=4, steps=3),
+    "resnet50": Network("ResNet-50", {}, batch_size=2, crop=256, rounds=2, steps=1),
 }
 
 

@@ -20,6 +20,7 @@ def onnx_runtime(settings: Settings, folder: str) -> Iterator[Measures]:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings.cores
+    options.log_severity_level = 3  # errors only
     options.add_session_config_entry("session.force_spinning_stop", "1")  # else it spins into the next one's turn
     graph = str(Path(folder, _GRAPH))
     (wanted,) = onnxruntime.InferenceSession(graph, options).get_inputs()
