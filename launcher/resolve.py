@@ -7,7 +7,7 @@ options. So an option holds until it is replaced, and a bundled recipe that a la
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -78,12 +78,14 @@ def resolve(
     given = command.config
     draft = _stored_draft(stored, given) if stored else given and given.copy()
     assert draft is not None
-    _anchor_paths(draft.values.get("data"), home)
+    anchored = _anchor_paths(draft.values.get("data"), home)
     chosen = set(stored.chosen_splits if stored else ())
     draft.overridden |= {f"data.{split}" for split in chosen}
     apply_options(draft, command.overrides, _without_repeats(command.data, draft) if stored else command.data)
     chosen |= {split for split in ("val", "test") if getattr(command.data, split) or draft.sets_source(split)}
     inputs = replace(stored or Inputs(values={}), values=plain_copy(draft.values), chosen_splits=sorted(chosen))
+    for section, name in _paths(inputs.values.get("data")) if home != Path.cwd() else ():  # they start from `home`
+        section[name] = anchored.get(section[name]) or os.path.abspath(os.path.expanduser(section[name]))
     if given:
         inputs = replace(inputs, given=given.values, recipes=_recipes(given), own_keys=_own_keys(given))
 
@@ -195,13 +197,22 @@ def _stored_draft(stored: Inputs, given: Draft | None) -> Draft:
     return Draft(plain_copy(values), given.origin, dict(given.places))
 
 
-def _anchor_paths(values: Any, home: Path) -> None:
-    """A relative path of the data that leads nowhere from here, but does from `home`, becomes absolute."""
+def _anchor_paths(values: Any, home: Path) -> dict[str, str]:
+    """A relative path that leads nowhere from here, but does from `home`, becomes absolute. Returns what each was."""
+    before = {}
+    for section, name in _paths(values):
+        if not os.path.exists(path := section[name]) and os.path.exists(home / path):
+            section[name], before[str(home / path)] = str(home / path), path
+    return before
+
+
+def _paths(values: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each section within `data` that has a path, and its key."""
     for name, value in (values if isinstance(values, dict) else {}).items():
-        if name in PATH_KEYS and isinstance(value, str) and not os.path.exists(value) and os.path.exists(home / value):
-            values[name] = str(home / value)
+        if name in PATH_KEYS and isinstance(value, str):
+            yield values, name
         for part in value if isinstance(value, list | tuple) else [value]:
-            _anchor_paths(part, home)
+            yield from _paths(part)
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -195,14 +195,16 @@ class _Node:
             changed = changes(saved, config)
             if isinstance(config, TaskConfig) and isinstance(origin, Checkpoint) and not reload_data:
                 _require_same_data(task, job, origin, changed)
+            leader.offered = snapshot.continued_indexes()
             leader.agree(facts_of(job))
             job = open_run(task, job, destination, origin, changed)
             if job.is_idle:
                 outcome = Outcome.at(job.start, job, job.ended_early, idle=True)
             else:
                 sources = _store(snapshot, records_folder(job.folder.path))
-                write_inputs(job.folder.path, inputs, Path.cwd())
+                write_inputs(job.folder.path, inputs, home)
                 leader.share(self._setup(config, here, sources))  # for a node that comes back
+                leader.offered = sources.index_files()
                 job = replace(job, make_task=task_maker(config, sources.read))
                 outcome = self._launch(task, job, leader, callbacks)
             where = f"{job.folder.path} on {self.identity.host} (node 0)"
@@ -221,7 +223,11 @@ class _Node:
             with contextlib.suppress(Damaged):
                 before = (read_inputs(own) or Inputs(values={})).values
             config, settings = followers_config(setup["config"], setup["asked"], command, before)
-            snapshot = Snapshot(_matching_sources((own, records_folder(run)), setup["digests"]))
+            digests = setup["digests"]
+            snapshot = Snapshot(
+                _matching_sources((own, records_folder(run)), digests),
+                elsewhere=lambda key, digest: None if digests.get(key, digest) == digest else follower.fetch(key),
+            )
             _, job = self._plan(config, RunFolder(run), snapshot)
 
             def make_work(orders: Any) -> Work:

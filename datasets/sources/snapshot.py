@@ -10,7 +10,7 @@ import json
 import logging
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,9 @@ class StoredSources:
             raise _changed(key, records, pin)
         return records
 
+    def index_files(self) -> dict[str, Path]:
+        return {key: self.folder / pin.index for key, pin in self.pins.items() if pin.index}
+
     def labelled(self, source: Source, key: str, verify: bool = False) -> LabelledImages:
         pin = self.pins[key]
         path = self.folder / str(pin.index)
@@ -75,10 +78,19 @@ class StoredSources:
 
 
 class Snapshot:
-    """Reads each source once. At a resume, one that the config still names gives the records from `before`."""
+    """Reads each source once. At a resume, one that the config still names gives the records from `before`.
 
-    def __init__(self, before: StoredSources | None = None, reload: bool = False) -> None:
-        self._before, self._reload = before or StoredSources(Path()), reload
+    `elsewhere` takes a key and a digest. It returns the bytes of another index, if the run has stored one for that key
+    on another machine.
+    """
+
+    def __init__(
+        self,
+        before: StoredSources | None = None,
+        reload: bool = False,
+        elsewhere: Callable[[str, str], bytes | None] = lambda key, digest: None,
+    ) -> None:
+        self._before, self._reload, self._elsewhere = before or StoredSources(Path()), reload, elsewhere
         self._read: dict[str, tuple[Source, Records]] = {}
 
     def read(self, source: Source, key: str, on_error: OnError) -> Records:
@@ -101,11 +113,21 @@ class Snapshot:
                 pins[key] = replace(pin, index=records.index.save(folder), labels=records.labels, images=records.images)
         return StoredSources(folder, pins)
 
+    def continued_indexes(self) -> dict[str, Path]:
+        """Those of `before` that the run goes on with."""
+        digests = {key: _digest(records) for key, (_, records) in self._read.items()}
+        files = self._before.index_files()
+        return {key: path for key, path in files.items() if digests.get(key) == self._before.pins[key].digest}
+
     def _choose(self, source: Source, key: str, on_error: OnError) -> Records:
         pin = self._before.pins.get(key)
         if pin and not self._reload and self._names_the_same(source, pin):
             return self._as_before(source, key, on_error)
         live = read_source(source, key, on_error)
+        if isinstance(live, LabelledImages) and (index := self._elsewhere(key, live.digest)):
+            stored = LabelledImages(LabelIndex(index), source.exif, live.labels, live.images)
+            _log.warning(f"{key} goes on with the labels that node 0 stored. Here: {_differences(stored, live)}.")
+            return stored
         if pin and pin.index and isinstance(live, LabelledImages) and live.digest != pin.digest:
             with contextlib.suppress(DataError):
                 stored = self._before.labelled(source, key, verify=True)
@@ -137,8 +159,8 @@ class Snapshot:
             option = {"data.train": "--data PATH", "data.val": "--val PATH"}.get(key, f"-o {key}.path=PATH")
             raise DataError(
                 f"{key}: {len(gone):,} of the run's {len(stored):,} images are gone, such as {gone[0]}. "
-                "Put them back, or go on without them with --reload-data. If the data has moved, give its new place "
-                f"with {option if source.path else f'-o {key}.root=DIR'}."
+                f"If the data has moved, give its new place with {option if source.path else f'-o {key}.root=DIR'}. "
+                f"Otherwise put them back{', or go on without them with --reload-data' * (len(gone) < len(stored))}."
             )
         return stored
 

@@ -25,12 +25,13 @@ _BUCKET_VALUES = 2**22
 _CACHED_VALUES = 2**15
 
 
-def build_gradients(parameters: Sequence[paddle.Tensor], group: ProcessGroup) -> "Gradients":
+def build_gradients(parameters: Sequence[paddle.Tensor], group: ProcessGroup, sync_bn: bool = False) -> "Gradients":
     if group.size > 1 and group.accelerator.is_host and all(map(suits, parameters)):
         rows = _shared_floats((group.size + 1, sum(map(_count, parameters))), group)
         if rows is not None:
             return SharedGradients(parameters, group, rows)
-    return Gradients(parameters, group, overlap=not group.accelerator.is_host)
+    # Between the collectives of `sync_bn`, ranks whose graphs differ would send their buckets at different points.
+    return Gradients(parameters, group, overlap=not group.accelerator.is_host and not sync_bn)
 
 
 class Gradients:
@@ -42,11 +43,13 @@ class Gradients:
         self._running: list[Any] = []
         #: During the last backward pass, the whole gradients so far by parameter number. Else None.
         self._whole: dict[int, paddle.Tensor] | None = None
+        #: Whether a gradient arrived in several pieces, as that of a shared layer does under `recompute`.
+        self._came_in_pieces, self._overlap = False, overlap
         for number, parameter in enumerate(parameters) if overlap and self._buckets else ():
             parameter.register_hook(partial(self._arrive, number))
 
     def backward(self, loss: paddle.Tensor, last: bool) -> None:
-        self._whole = {} if last else None
+        self._whole = {} if last and self._overlap else None
         loss.backward()
         self._whole = None
 
@@ -58,13 +61,17 @@ class Gradients:
         gradients = [self._dense(parameter) for parameter in self._parameters]
         if not self._buckets:
             return self._group.read(paddle.concat([values, _squared_norm(gradients)]))
-        values = paddle.concat([paddle.to_tensor([float(gradient is not None) for gradient in gradients]), values])
+        flags = [*(gradient is not None for gradient in gradients), self._came_in_pieces]
+        own, values = values, paddle.concat([paddle.to_tensor([float(flag) for flag in flags]), values])
         rest = [self._flatten(bucket, gradients) for bucket in self._buckets[len(self._sent) :]]
         self._group.all_reduce(*rest, values)
         while self._running:
             self._running.pop().wait()
         sums, self._sent = [*self._sent, *rest], []
         totals = self._group.read(paddle.concat([values, _squared_norm(sums)]))
+        if totals[len(gradients)]:
+            self._came_in_pieces = self._overlap = False
+            return self.exchange(own)
         for bucket, flat in zip(self._buckets, sums, strict=True):
             start = 0
             for number in bucket:
@@ -72,7 +79,7 @@ class Gradients:
                 if totals[number]:
                     parameter.grad = flat[start : start + _count(parameter)].reshape(parameter.shape)
                 start += _count(parameter)
-        return totals[len(gradients) :]
+        return totals[len(flags) :]
 
     def clear(self) -> None:
         for parameter in self._parameters:
@@ -82,6 +89,7 @@ class Gradients:
         if self._whole is None:
             return
         earlier = self._parameters[number].grad
+        self._came_in_pieces |= number in self._whole
         self._whole[number] = gradient if earlier is None else gradient + earlier
         for bucket in self._buckets[len(self._sent) :]:  # in one order on all ranks, whatever their graphs
             if not all(member in self._whole for member in bucket):

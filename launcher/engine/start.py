@@ -71,15 +71,16 @@ class Destination:
                 f"{self.resume.parent}. To start a new run from weights, use -o train_cfg.pretrain=FILE."
             )
         if not (RunFolder(self.resume).holds_checkpoint() or (self.in_place and (self.resume / INPUTS).exists())):
+            lack = "there is no checkpoint.json in that folder" + ", which does not exist" * (not self.resume.exists())
             raise CheckpointError(
-                f"--resume {self.resume}: there is no checkpoint.json in that folder. Give the folder of an "
+                f"--resume {self.resume}: {lack}. Give the folder of an "
                 "earlier run, or use --resume without a folder to start if there is nothing to continue."
             )
         origin = self.resume.resolve()
         run = RunFolder(origin.parent.parent)
         if run.owns(origin) and self.folder.path.resolve() in (origin, run.path):
             raise CheckpointError(
-                f"--resume {self.resume}: that is one checkpoint of {run.path}, which its next save may remove. "
+                f"--resume {self.resume}: that is one checkpoint of {run.path}, and cannot be trained in. "
                 "To go on from it, choose a new folder with --checkpoint."
             )
 

@@ -11,6 +11,7 @@
 Paddle's store carries the ranks' own traffic. It cannot serve here, as it lives and dies with rank 0.
 """
 
+import base64
 import contextlib
 import ipaddress
 import logging
@@ -20,6 +21,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -41,6 +43,8 @@ _TICK_SECONDS = 0.02
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 2, 60
 #: At the start, a node that is refused was probably meant for the empty seat. So the wait for another is short.
 _AFTER_REFUSAL_SECONDS = 15
+_PIECE_BYTES = 2**22
+_GO_ON = "The last checkpoint is whole. To go on from it, start all nodes again with --resume."
 
 #: What a node sees, by name. All must see the same.
 Facts = Mapping[str, str]
@@ -140,6 +144,16 @@ class RemoteNode:
                 self._reports.append((message["rank"], decode_report(*message["report"])))
         return True
 
+    def hand_over(self, path: Path | None) -> None:
+        """The answer to `Follower.fetch`."""
+        with contextlib.suppress(OSError):
+            if path:
+                with path.open("rb") as file:
+                    while piece := file.read(_PIECE_BYTES):
+                        self.wire.send("piece", content=base64.b64encode(piece).decode())
+                return self.wire.send("fetched", whole=True)
+        self.wire.send("fetched", whole=False)
+
     def dismiss(self, error: PSENetError | None, outcome: Any = None) -> None:
         self.wire.send("exit", error=error and [type(error).__name__, str(error)], outcome=outcome)
         self.wire.close()
@@ -158,6 +172,8 @@ class Leader:
         self._has_begun = False
         #: Set this to turn away nodes that are left over from another run.
         self.run_id: str | None = None
+        #: The files that other nodes may fetch while they set up, by name.
+        self.offered: Mapping[str, Path] = {}
         #: Set this before the end, for the other nodes to return. It fits JSON.
         self.outcome: Any = None
 
@@ -198,9 +214,9 @@ class Leader:
             if not self._has_begun and self._refusals and now > self._refusals[-1][0] + _AFTER_REFUSAL_SECONDS:
                 raise ConfigError(f"The job lacks {which}. {self._refusals[-1][1]}")
             if now > began + self._timeout:
+                remedy = _GO_ON if self._has_begun else "Check --nnodes, --node-rank and --master on each node."
                 raise RunError(
-                    f"Gave up on {which} of {self._cluster.nodes} after {self._timeout:g} s (--node-timeout). Any "
-                    "checkpoint is whole. Check --nnodes, --node-rank and --master on each node, and start all again."
+                    f"Gave up on {which} of {self._cluster.nodes} after {self._timeout:g} s (--node-timeout). {remedy}"
                 )
             if now >= notice_at:
                 notice_at += _NOTICE_SECONDS
@@ -228,6 +244,8 @@ class Leader:
                 busy = ", ".join(str(node.identity) for node in nodes if not node.has_agreed)
                 self.say(f"Waiting for {busy} to read its data.")
             for node in nodes:
+                if request := node.answer("fetch"):
+                    node.hand_over(self.offered.get(request["name"]))
                 if answer := node.answer("ready"):
                     self._judge(node, answer, facts)
             time.sleep(_TICK_SECONDS)
@@ -244,6 +262,8 @@ class Leader:
             )
         else:
             node.has_agreed = True
+            if self._has_begun:
+                self.say(f"Node {node.identity.node_rank} on {node.host} is back.")
             return
         if not self._has_begun:
             raise error
@@ -280,7 +300,9 @@ class Leader:
                 text = f"Node 0 refused {node.identity}. {objection}"
                 node.dismiss(ConfigError(text))
                 self._refusals.append((time.monotonic(), text))
-                _log.warning(text)
+                _log.warning(
+                    text + f" An empty seat stays open for {_AFTER_REFUSAL_SECONDS} s." * (not self._has_begun)
+                )
         except (KeyError, TypeError, AttributeError):  # whoever that is, it is no node
             wire.close()
 
@@ -312,6 +334,8 @@ class Follower:
         self._signals, self._timeout = signals, timeout
         self._node: LocalNode | None = None
         self._attempt = 0
+        #: What came during a `fetch`.
+        self._unheeded: list[Message] = []
         #: Set this to have a node 0 that is started again continue that run.
         self.run_id: str | None = None
 
@@ -329,11 +353,24 @@ class Follower:
                 if last["error"]:
                     raise error_class(last["error"][0])(last["error"][1])
                 return last["outcome"]
-        raise RunError(
-            "Gave up on node 0 at {}:{} ".format(*self._cluster.master)
-            + f"after {self._timeout:g} s (--node-timeout). "
-            "Any checkpoint is whole. Check --master, and that no firewall is in the way, and start all nodes again."
-        )
+        host, port = self._cluster.master
+        remedy = _GO_ON if self.run_id else "Check --master, and that no firewall is in the way."
+        raise RunError(f"Gave up on node 0 at {host}:{port} after {self._timeout:g} s (--node-timeout). {remedy}")
+
+    def fetch(self, name: str) -> bytes | None:
+        """While setting up: a file of node 0's, if it offers one by that name."""
+        self._wire.send("fetch", name=name)
+        pieces = []
+        while True:
+            match message := self._wire.receive(SILENCE_SECONDS) or {}:
+                case {"kind": "piece", "content": content}:
+                    pieces.append(base64.b64decode(content))
+                case {"kind": "fetched", "whole": whole}:
+                    return b"".join(pieces) if whole else None
+                case {"kind": kind}:
+                    self._unheeded.append(message)
+                    if kind in ("exit", "closed"):
+                        return None
 
     def _wires(self) -> Iterator[Wire]:
         host, port = self._cluster.master
@@ -359,14 +396,15 @@ class Follower:
 
     def _obey(self, wire: Wire, set_up: SetUp) -> Message:
         """Returns the message that ends the conversation."""
-        has_signalled = False
+        self._wire, self._unheeded, has_signalled = wire, [], False
         while True:
             if self._signals.received and not has_signalled:
                 has_signalled = True
                 wire.send("signal", name=self._signals.received)
             for rank, report in self._node.receive(_TICK_SECONDS) if self._node else ():
                 wire.send("report", attempt=self._attempt, rank=rank, report=encode_report(report))
-            match message := wire.receive(0 if self._node else _TICK_SECONDS) or {}:
+            waiting = self._unheeded.pop(0) if self._unheeded else wire.receive(0 if self._node else _TICK_SECONDS)
+            match message := waiting or {}:
                 case {"kind": "exit" | "closed"}:
                     return message
                 case {"kind": "say", "text": text}:
@@ -383,6 +421,7 @@ class Follower:
                         make_work(orders), self._placement, range(first, first + self._identity.ranks)
                     )
                     self._attempt = attempt
+                    _log.info("Starting this node's ranks. Node 0 shows the progress.")
                     # On node 0's machine the line may be loopback, where the ranks of other machines cannot come.
                     beside = ipaddress.ip_address(wire.own_address).is_loopback
                     interface = message["interface"] if beside else _interface_of(wire.own_address)

@@ -4,7 +4,9 @@ import ctypes
 import os
 from pathlib import Path
 
+import numpy as np
 import paddle
+from paddle.distributed.fleet.utils import recompute
 
 import psenet
 from psenet.launcher.detection.task import TextDetection
@@ -28,6 +30,20 @@ class Counting(TextDetection):
         weight = 2 * (paddle.distributed.get_rank() == 0)  # the ranks' values are averaged
         prefetched = batch["images"].place.is_custom_place()
         return super().loss(model, batch) | {"reads": weight * plug_in().sim_reads(), "prefetched": float(prefetched)}
+
+
+class Recomputed(Bare):
+    """A layer's gradient arrives once for each use."""
+
+    def build_model(self):
+        return paddle.nn.Linear(4, 4, weight_attr=paddle.nn.initializer.Assign(np.arange(16).reshape(4, 4) / 16))
+
+    def loss(self, model, batch):
+        features, labels = batch
+        features.stop_gradient = False
+        for _ in range(2):
+            features = recompute(model, features, preserve_rng_state=False)
+        return paddle.nn.functional.cross_entropy(features, labels)
 
 
 class Failing(Bare):

@@ -99,6 +99,14 @@ def test_batches_are_prefetched_and_a_step_copies_to_the_host_once(tmp_path, pyt
     assert column(tmp_path / "run", "prefetched") == pytest.approx([1] * 4)
 
 
+def test_a_gradient_that_arrives_in_pieces_is_summed_whole(tmp_path, python, device, variables):
+    options = (*task(tmp_path, "Recomputed"), "--nprocs", "2", "-o", "train_cfg.optimizer=SGD", "train_cfg.lr=0.1")
+    for command in [python(*options, "--device", on, "--checkpoint", on, env=variables) for on in ("cpu", device)]:
+        command.finish()
+    for key in ("loss", "grad_norm"):
+        assert column(tmp_path / device, key) == pytest.approx(column(tmp_path / "cpu", key), abs=1e-4)
+
+
 def test_running_out_of_device_memory_names_the_rank_and_spends_no_restart(tmp_path, python, simulated):
     output = python(*task(tmp_path, "Failing", fault="exhaust"), env=simulated).finish(1)
     assert re.search(

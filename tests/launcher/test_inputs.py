@@ -127,7 +127,8 @@ def test_a_resume_works_from_any_folder_and_after_the_project_has_moved(
     run = (project.rename(tmp_path / "moved") if moved else project).relative_to(tmp_path) / "run"
     said = resume(run=run, config=config, stop_after=5)
     assert ("have changed" in said, "kept" in said, Path.cwd()) == (edited, False, tmp_path)
-    monkeypatch.chdir(run)
+    monkeypatch.chdir(run.parent if edited else run.parent.rename("moved again"))
+    monkeypatch.chdir("run")
     resume(run=".")
     assert weights(".") == unbroken
 
@@ -323,7 +324,8 @@ def test_restarts_and_resumes_on_two_nodes_use_the_labels_that_each_began_with(t
 
     write_set(tmp_path / "third", 11)
     for command in (start(0), start(1, "--data", "third")):
-        assert "The nodes see different data" in command.finish(2)
+        assert re.search(r"node 1 on \S+", command.finish(2))
+    shutil.rmtree(tmp_path / "run1")  # as on a machine that takes the place of another
     for command in [start(node) for node in (0, 1)]:
         assert "4 images edited" in command.finish()
     assert weights(tmp_path / "run0") == weights(tmp_path / "run")
