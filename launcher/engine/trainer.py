@@ -36,7 +36,7 @@ class Trainer:
             synchronise_batch_norm(self.model, group)
         group.accelerator.tune(self.model)
         trained = {name: tensor for name, tensor in self.model.named_parameters() if not tensor.stop_gradient}
-        self._gradients = build_gradients(list(trained.values()), group)
+        self._gradients = build_gradients(list(trained.values()), group, options.sync_bn)
         own = task.build_optimizer(self.model, options.lr)
         self._optimizer = build_optimizer(trained, options, group.threads) if own is None else Optimizer(own, trained)
         self._scaler = LossScaler() if options.precision == "float16" else None

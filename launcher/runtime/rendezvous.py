@@ -146,13 +146,13 @@ class RemoteNode:
 
     def hand_over(self, path: Path | None) -> None:
         """The answer to `Follower.fetch`."""
-        with contextlib.suppress(OSError):
-            if path:
-                with path.open("rb") as file:
-                    while piece := file.read(_PIECE_BYTES):
-                        self.wire.send("piece", content=base64.b64encode(piece).decode())
-                return self.wire.send("fetched", whole=True)
-        self.wire.send("fetched", whole=False)
+        whole = False
+        if path:
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                while piece := file.read(_PIECE_BYTES):
+                    self.wire.send("piece", content=base64.b64encode(piece).decode())
+                whole = True
+        self.wire.send("fetched", whole=whole)
 
     def dismiss(self, error: PSENetError | None, outcome: Any = None) -> None:
         self.wire.send("exit", error=error and [type(error).__name__, str(error)], outcome=outcome)
