@@ -77,7 +77,7 @@ class LocalNode:
             store=store,
         )
         arguments = (briefing, [theirs for _, theirs in pipes])
-        settings = paddle_settings() | {_TAG: self._tag}
+        settings = paddle_settings() | {_TAG: self._tag, preload.RANK_VARIABLE: "1"}
         if interface:  # gloo otherwise listens wherever the host name resolves to, if it does
             settings["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
         import_paddle()

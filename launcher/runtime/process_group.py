@@ -31,8 +31,9 @@ class ProcessGroup:
         if self.size > 1:
             link.enter(Phase("joining the other ranks", waiting_for_peers=True, starting=True))
             dist.parallel._print_modified_flags = lambda flags: None  # a banner from each rank, at each call
-            dist.init_parallel_env()
             self._store = paddle.base.core.create_or_get_global_tcp_store()
+            _send_without_delay()  # first, since the ranks find each other through the store
+            dist.init_parallel_env()
             _send_without_delay()
             link.enter(STARTING)
 

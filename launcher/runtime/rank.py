@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import io
+import gc
 import os
 import pickle
 import signal
@@ -65,7 +66,10 @@ def run_rank(briefing: Briefing, connections: Sequence[Connection]) -> None:
             from psenet.launcher.runtime.process_group import ProcessGroup
 
             with briefing.placement.accelerator.raising_memory_errors():
-                result = Result(pickle.loads(briefing.work)(ProcessGroup(link, briefing.placement)))
+                work = pickle.loads(briefing.work)
+                gc.freeze()
+                gc.enable()  # which `preload` has paused
+                result = Result(work(ProcessGroup(link, briefing.placement)))
         _flush()
         link.send(result)
     except BaseException as error:
