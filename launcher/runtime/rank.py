@@ -2,8 +2,8 @@
 
 import contextlib
 import faulthandler
-import io
 import gc
+import io
 import os
 import pickle
 import signal
