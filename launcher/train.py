@@ -12,6 +12,7 @@ from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, read_config, to_plain
 from psenet.configs.schema import Config, TaskConfig
+from psenet.datasets.loading.handles import sharing_lmdb
 from psenet.datasets.sources.snapshot import Pin, Snapshot, StoredSources
 from psenet.errors import CheckpointError, ConfigError, DataChangedError, Interrupted, RunError
 from psenet.launcher.engine.callbacks import Callbacks
@@ -258,6 +259,9 @@ class _Node:
     def _plan(self, config: Config | TaskConfig, folder: RunFolder, snapshot: Snapshot) -> tuple[Task, Job]:
         make_task = task_maker(config, snapshot.read)
         task, job = plan_job(make_task, to_plain(config), config.data, config.train_cfg, self.placement, folder)
+        if self.cluster.nodes > 1:
+            with sharing_lmdb():
+                job = replace(job, plan=replace(job.plan, facts={**job.plan.facts, **task.compare_nodes_by()}))
         return task, replace(job, deadline=self.limits.deadline, stop_after=self.limits.stop_after)
 
     def _launch(self, task: Task, job: Job, leader: Leader, callbacks: Callbacks) -> Outcome:

@@ -69,6 +69,10 @@ class TextDetection(Task):
     def sample(self, dataset: TrainingSamples, draw: Draw, rng: np.random.Generator) -> dict[str, Any]:
         return dataset[draw]
 
+    def compare_nodes_by(self) -> dict[str, str]:
+        train = self._open("train")
+        return {"samples": digest_of_sample(lambda index: train[index].image, len(train))}
+
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         return collate(items)
 
@@ -105,8 +109,7 @@ class TextDetection(Task):
             fingerprint=train.fingerprint(),
             weights=train.weights(),
             val_fingerprint=self._val_fingerprint(fingerprints["val"]) if "val" in fingerprints else None,
-            facts={f"{split} data": fingerprint for split, fingerprint in fingerprints.items()}
-            | {"samples": digest_of_sample(lambda index: train[index].image, len(train))},
+            facts={f"{split} data": fingerprint for split, fingerprint in fingerprints.items()},
             evaluations=tuple(splits[:1]),
             final_evaluations=(*splits[:1], *["tune"] * tunes, *splits[1:]),
             best="hmean",

@@ -112,6 +112,10 @@ class Task(abc.ABC):
             final_evaluations=evaluations,
         )
 
+    def compare_nodes_by(self) -> dict[str, str]:
+        """More of `Plan.facts`, which are worth their time only with several nodes."""
+        return {}
+
     def initial_weights(self, shapes: Mapping[str, Shape], pretrained: SavedModel | None) -> Arrays:
         """What a fresh run loads over the model's own first weights. `pretrained` is `train_cfg.pretrain`."""
         if pretrained is None:
