@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from psenet.launcher.runtime.environment import import_paddle
@@ -5,6 +7,8 @@ from tests.runs import ROOT, TINY, Command
 
 SHARED = ROOT.parent / "shared"
 
+# Short runs magnify rounding, so their scores hold only if every processor takes the same kernels and type.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 import_paddle()  # as the product does, with its settings for MKL
 
 

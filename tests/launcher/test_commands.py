@@ -80,11 +80,12 @@ def test_resuming_a_finished_run_says_so(tmp_path, capsys):
 @linux_only
 def test_two_ranks_learn_and_evaluate_agrees_with_them(tmp_path, python, capsys):
     short = "train_cfg.epoch=2 data.train.length=480 data.val.length=9 data.test.length=11 train_cfg.log_every=20"
+    short += " test_cfg.min_score=0.7"  # after so few steps, scores lie around the recipe's own threshold
     output = python("-m", "psenet", "train", "quickstart", "--nprocs", "2", "-o", *short.split()).finish()
 
     run = tmp_path / "checkpoints" / "quickstart"
     ours = (
-        rf"|{LOG_LINE}|Epoch: \[\d \| 2\]|Epoch \d, .*|(Training|Validating|Testing|Using|Loading|Finished|A slow) .*"
+        rf"|{LOG_LINE}|Epoch: \[\d \| 2\]|Epoch \d, .*|(Training|Validating|Testing|Using|Computing|Loading|Finished|A slow) .*"
         r"|hmean is near 0: .*"
     )
     assert [line for line in output.splitlines() if not re.fullmatch(ours, line)] == []
