@@ -61,6 +61,7 @@ class Optimizer:
         self._inner, self._names = inner, {parameter.name: name for name, parameter in parameters.items()}
         self._parameters = parameters
         # Paddle would make the slots at a parameter's first update, and until then leave restored ones out of a save.
+        inner.helper = paddle.base.layer_helper.LayerHelper(type(inner).__name__)  # Paddle 2.6 has none before a step
         block = paddle.static.default_main_program().global_block()
         for group in inner._param_groups if isinstance(inner._param_groups[0], dict) else [inner._param_groups]:
             inner._create_accumulators(
