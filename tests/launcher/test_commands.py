@@ -85,8 +85,8 @@ def test_two_ranks_learn_and_evaluate_agrees_with_them(tmp_path, python, capsys)
 
     run = tmp_path / "checkpoints" / "quickstart"
     ours = (
-        rf"|{LOG_LINE}|Epoch: \[\d \| 2\]|Epoch \d, .*|(Training|Validating|Testing|Using|Computing|Loading|Finished|A slow) .*"
-        r"|hmean is near 0: .*"
+        rf"|{LOG_LINE}|Epoch: \[\d \| 2\]|Epoch \d, .*|(Training|Validating|Testing|Using|Loading|Finished|A slow) .*"
+        r"|hmean is near 0: .*|Computing in .*"
     )
     assert [line for line in output.splitlines() if not re.fullmatch(ours, line)] == []
     assert re.findall(r"^\((\d+)/60\)", output, re.MULTILINE) == ["1", "21", "41"] * 2
