@@ -12,5 +12,5 @@ zlib.decompress(zlib.compress(b"psenet"))
 
 #: Set for a rank, and not for its children.
 RANK_VARIABLE = "PSENET_STARTING_RANK"
-if __name__ == "__mp_main__" and os.environ.pop(RANK_VARIABLE, None):
+if __name__ == "__mp_main__" and os.environ.pop(RANK_VARIABLE, ""):
     gc.disable()  # until `run_rank` has its work. Imports make many objects, and hardly any garbage
