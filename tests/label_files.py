@@ -95,6 +95,9 @@ def label_file(format, words=WORDS):
         case "coco":
             items = [{"image_id": 7, "segmentation": [flat(w)], "iscrowd": int(w[4] == "###")} for w in words]
             return "coco.json", as_json({"images": [{"id": 7, "file_name": "a.png"}], "annotations": items})
+        case "funsd":
+            items = [{"box": w[:4], "text": w[4].replace("###", "")} for w in words]
+            return "a.json", as_json({"form": [{"box": [0, 0, 95, 63], "words": items}]})
         case "labelme":
             items = [{"label": w[4], "shape_type": "rectangle", "points": corners(w)[::-2]} for w in words]
             return "a.json", as_json({"shapes": items, "imagePath": "..\\photos\\a.png"})

@@ -3,6 +3,7 @@
 from psenet.datasets.formats import (
     coco,
     ctw1500,
+    funsd,
     icdar2013,
     icdar2015,
     labelme,
@@ -32,6 +33,7 @@ FORMATS: dict[str, Format] = {
         mmocr,
         coco,
         labelme,
+        funsd,
     )
 }
 

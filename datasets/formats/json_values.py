@@ -77,11 +77,11 @@ def polygon_of(points: Any) -> NDArray[np.float32]:
     raise LabelError(f"expected points as [[x, y], ...], found {shown(points)}")
 
 
-def box_of(holder: Any) -> list[float]:
-    """The four numbers under `bbox`, whose meaning differs between formats."""
-    numbers = polygon_of(member(holder, "bbox")).ravel().tolist()
+def box_of(holder: Any, key: str = "bbox") -> list[float]:
+    """The four numbers under `key`, whose meaning differs between formats."""
+    numbers = polygon_of(member(holder, key)).ravel().tolist()
     if len(numbers) != 4:
-        raise LabelError(f"expected 4 numbers in 'bbox', found {len(numbers)}")
+        raise LabelError(f"expected 4 numbers in {key!r}, found {len(numbers)}")
     return numbers
 
 
