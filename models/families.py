@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 class Family(Protocol):
     """A head with its targets, loss and decoding. It holds no state, and can be pickled."""
 
-    #: The side of a logit in the input's pixels: 1, 2 or 4.
-    stride: int
     #: The end of a log line, as a `str.format` template over the keys of `loss`.
     log_format: str
+
+    def stride(self, config: ModelConfig) -> int:
+        """The side of a logit in the input's pixels: 1, 2 or 4."""
 
     def build(self, config: ModelConfig) -> "paddle.nn.Layer":
         """Plain layers, with fresh weights that follow from `paddle.seed`. The backbone is their `backbone`.

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import psenet
-from psenet.configs.loader import to_plain
+from psenet.configs.loader import load_detector_config, to_plain
 from psenet.configs.schema import Config
 from psenet.errors import CheckpointError
-from psenet.models.families import FAMILIES
+from psenet.models.families import family_of
 from psenet.models.preprocess import GRID, IMAGENET_MEAN, IMAGENET_STD
 from psenet.system import files
 
@@ -50,10 +50,14 @@ def write_manifest(folder: Path, format: str, config: Config, short_size: int) -
         "format": format,
         "files": {name: files.checksum(folder / name) for name in names},
         "preprocess": {"short_size": short_size, **_PREPROCESS},
-        "postprocess": {**decoding, "stride": FAMILIES[config.model.type].stride},
+        "postprocess": {**decoding, "stride": _stride(config)},
         "config": plain,
     }
     files.save_text(folder / MANIFEST, json.dumps(content, indent=1, default=str) + "\n")
+
+
+def _stride(config: Config) -> int:
+    return family_of(config.model).stride(config.model)
 
 
 def is_export(path: Path) -> bool:
@@ -79,10 +83,9 @@ def _parse(content: Any, path: Path) -> Export:
             "Upgrade psenet, or export the run again with this one."
         )
     config = content["config"]
-    family = FAMILIES.get(config["model"]["type"])  # loading the config refuses one that is unknown
     fixed: dict[str, dict[str, Any]] = {
         "preprocess": _PREPROCESS,
-        "postprocess": {"stride": family.stride} if family else {},
+        "postprocess": {"stride": _stride(load_detector_config({**config}))},
     }
     for section, values in fixed.items():
         for key, value in values.items():

@@ -54,6 +54,14 @@ class SlicedPyramidConv(PyramidConv):
         return total
 
 
+class TransposedConv(nn.Conv2DTranspose):
+    """A 2x2 transposed convolution of stride 2, which doubles a map's height and width."""
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
+        normal = nn.initializer.Normal(std=math.sqrt(2 / (4 * inputs)))
+        super().__init__(inputs, outputs, 2, 2, weight_attr=normal, bias_attr=None if bias else False)
+
+
 class FoldableNorm(nn.BatchNorm2D):
     """A BatchNorm that is declared right after its convolution, and is the only reader of that one's output."""
 
@@ -77,6 +85,17 @@ class MaxPool(nn.Layer):
 class Upsample(nn.Layer):
     def forward(self, x: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
         return upsample_like(x, like)
+
+
+class PixelShuffle(nn.Layer):
+    """From (N, C * factor ** 2, H, W) to (N, C, H * factor, W * factor). Channels count as (C, row, column)."""
+
+    def __init__(self, factor: int) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return F.pixel_shuffle(x, self.factor)
 
 
 @composite

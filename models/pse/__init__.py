@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 class PSE:
     """The `Family` of `model.type = "PSENet"`."""
 
-    stride = 4
     log_format = (
         "Loss(text/kernel): {loss_text:.3f}/{loss_kernel:.3f} | IoU(text/kernel): {iou_text:.3f}/{iou_kernel:.3f}"
     )
+
+    def stride(self, config: ModelConfig) -> int:
+        return 4
 
     def build(self, config: ModelConfig) -> "paddle.nn.Layer":
         from psenet.models.pse.network import PSENet

@@ -187,7 +187,7 @@ class _Convolved(Map):
     """The result of a convolution, and perhaps of its BatchNorm, before it is computed."""
 
     call: _Call
-    conv: layers.Conv
+    conv: layers.Conv | layers.TransposedConv
     inputs: list[Value]
     norm: layers.FoldableNorm | None = None
 
@@ -207,19 +207,22 @@ class _Convolved(Map):
     def _convolve(self, trained: bool, folded: layers.FoldableNorm | None = None, **options: Any) -> Value:
         call, conv = self.call, self.conv
         weight, bias = call.parameter(conv.weight), None if conv.bias is None else call.parameter(conv.bias)
-        filter = onednn.Filter(weight.array, bias.array if bias else None, conv._stride[0])
+        outputs_first = weight.array.swapaxes(0, 1) if isinstance(conv, layers.TransposedConv) else weight.array
+        filter = onednn.Filter(outputs_first, bias.array if bias else None, conv._stride[0])
         kernel = self._kernel(filter) if trained else self._packed_kernel(filter, folded)
         return call.tape.convolve(self.inputs, kernel, weight, bias, **options)
 
     def _kernel(self, filter: onednn.Filter) -> Kernel:
         if isinstance(self.conv, layers.PyramidConv):
             return kernels.ConvolutionByLevel(filter, [x.array.shape[1] for x in self.inputs])
+        if isinstance(self.conv, layers.TransposedConv):
+            return kernels.TransposedConvolution(filter)
         return kernels.Convolution(filter)
 
     def _packed_kernel(self, filter: onednn.Filter, norm: layers.FoldableNorm | None) -> Kernel:
         """Paddle does not tell when a weight is written to, so a checksum does."""
         stored = _stored(norm) if norm else None
-        arrays = [filter.weight, filter.bias, *(stored or ())[:4]]
+        arrays = [filter.weight.ravel("K"), filter.bias, *(stored or ())[:4]]
         key = (
             [(array.ctypes.data, zlib.crc32(array.data)) for array in arrays if array is not None],
             [x.array.shape[1] for x in self.inputs],
@@ -251,7 +254,7 @@ def _normalise(call: _Call, layer: layers.FoldableNorm, x: Value, relu: bool = F
     return y
 
 
-def _conv(layer: layers.Conv, x: Map) -> Map:
+def _conv(layer: layers.Conv | layers.TransposedConv, x: Map) -> Map:
     return _Convolved(x.call, layer, [x.value])
 
 
@@ -280,11 +283,17 @@ def _upsample(layer: layers.Upsample, x: Map, like: Map) -> Map:
     return Map(x.call, x.call.tape.upsample(x.value, like.value.array.shape[2:]))
 
 
+def _pixel_shuffle(layer: layers.PixelShuffle, x: Map) -> Map:
+    return Map(x.call, x.call.tape.shuffle(x.value, layer.factor))
+
+
 _ON_MAPS: dict[type, Callable[..., Map]] = {
     layers.Conv: _conv,
     layers.PyramidConv: _pyramid_conv,
+    layers.TransposedConv: _conv,
     layers.FoldableNorm: _norm,
     layers.ReLU: _relu,
     layers.MaxPool: _max_pool,
     layers.Upsample: _upsample,
+    layers.PixelShuffle: _pixel_shuffle,
 }

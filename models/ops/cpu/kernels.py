@@ -1,4 +1,4 @@
-"""Convolutions and bilinear resizing, forward and backward, on the maps of `onednn`."""
+"""Convolutions, pixel shuffles and bilinear resizing, forward and backward, on the maps of `onednn`."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -114,6 +114,63 @@ class ConvolutionByLevel:
     def unpack(self) -> None:
         for convolution in (self._finest, *self._coarser):
             convolution.unpack()
+
+
+class TransposedConvolution:
+    """2x2 with stride 2. No two taps meet, so it is a 1x1 convolution to each pixel's four, and a pixel shuffle.
+
+    The filter's weight is (K, C, 2, 2) like any other, and the weight's gradient is (C, K, 2, 2) like Paddle's.
+    """
+
+    def __init__(self, filter: Filter) -> None:
+        # Outputs of (row, column, K) let the shuffle move whole pixels.
+        taps = filter.weight.transpose(2, 3, 0, 1).copy().reshape(-1, filter.weight.shape[1], 1, 1)
+        self._taps = Convolution(Filter(taps, None if filter.bias is None else np.tile(filter.bias, 4)))
+
+    def forward(
+        self, inputs: Sequence[np.ndarray], dtype: np.dtype, plus: np.ndarray | None = None, relu: bool = False
+    ) -> np.ndarray:
+        y = shuffle(self._taps.forward(inputs, dtype, relu=relu and plus is None), 2, by_pixel=True)
+        return y if plus is None else onednn.add(y, plus, relu=relu, out=y)
+
+    def backward(
+        self, inputs: Sequence[np.ndarray], slopes: np.ndarray, wanted: Sequence[bool]
+    ) -> list[np.ndarray | None]:
+        of_x, of_taps = self._taps.backward(inputs, unshuffle(slopes, 2, by_pixel=True), wanted)
+        if of_taps is None:
+            return [of_x, None]
+        of_weight = of_taps.reshape(2, 2, slopes.shape[1], -1).transpose(3, 2, 0, 1)
+        return [of_x, onednn.copy(of_weight, empty(of_weight.shape))]
+
+    def unpack(self) -> None:
+        self._taps.unpack()
+
+
+def shuffle(x: np.ndarray, factor: int, *, by_pixel: bool = False) -> np.ndarray:
+    """Spread channels over squares of pixels. They count as (C, row, column), or `by_pixel` as (row, column, C)."""
+    batch, channels, height, width = x.shape
+    if channels % factor**2:
+        raise ValueError(f"Expected a multiple of {factor**2} channels, and found {channels}.")
+    y = empty_map((batch, channels // factor**2, height * factor, width * factor), x.dtype)
+    onednn.copy(*_squares(as_map(x, x.dtype), y, by_pixel))
+    return y
+
+
+def unshuffle(y: np.ndarray, factor: int, *, by_pixel: bool = False) -> np.ndarray:
+    batch, channels, height, width = y.shape
+    x = empty_map((batch, channels * factor**2, height // factor, width // factor), y.dtype)
+    onednn.copy(*_squares(x, as_map(y, y.dtype), by_pixel)[::-1])
+    return x
+
+
+def _squares(coarse: np.ndarray, fine: np.ndarray, by_pixel: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Views of both maps as (N * h, row, w, column, C)."""
+    channels, factor, width = fine.shape[1], fine.shape[3] // coarse.shape[3], coarse.shape[3]
+    if by_pixel:
+        cells = _pixels(coarse).reshape(-1, width, factor, factor, channels).transpose(0, 2, 1, 3, 4)
+    else:
+        cells = _pixels(coarse).reshape(-1, width, channels, factor, factor).transpose(0, 3, 1, 4, 2)
+    return cells, _pixels(fine).reshape(cells.shape)
 
 
 def bias_gradient(slopes: np.ndarray) -> np.ndarray:

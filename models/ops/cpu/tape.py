@@ -12,7 +12,7 @@ import numpy as np
 from psenet.models.ops.cpu import kernels, onednn
 from psenet.models.ops.cpu.onednn import as_map
 
-Kernel = kernels.Convolution | kernels.ConvolutionByLevel
+Kernel = kernels.Convolution | kernels.ConvolutionByLevel | kernels.TransposedConvolution
 
 
 class Gradient:
@@ -107,6 +107,9 @@ class Tape:
         before = x.array.shape[2:]
         y = kernels.upsample(x.array, *size)
         return self._note(y, [x], lambda slopes: [kernels.upsample_backward(slopes, *before)])
+
+    def shuffle(self, x: Value, factor: int) -> Value:
+        return self._note(kernels.shuffle(x.array, factor), [x], lambda slopes: [kernels.unshuffle(slopes, factor)])
 
 
 def _wanted(value: Value | None) -> bool:

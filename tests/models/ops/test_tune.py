@@ -14,7 +14,17 @@ from psenet.models.backbones import Bottleneck, freeze_stages
 from psenet.models.ops import tune
 from psenet.models.ops.batch_norm import freeze, freeze_batch_norm, synchronise_batch_norm
 from psenet.models.ops.cpu import bfloat16, onednn, winograd
-from psenet.models.ops.layers import Conv, ConvBlock, PyramidConv, SlicedPyramidConv
+from psenet.models.ops.layers import (
+    Conv,
+    ConvBlock,
+    FoldableNorm,
+    PixelShuffle,
+    PyramidConv,
+    ReLU,
+    SlicedPyramidConv,
+    TransposedConv,
+    composite,
+)
 from tests.models.test_network import assert_close, build, variable
 
 needs_onednn = pytest.mark.skipif(not onednn.version(), reason="this Paddle has no oneDNN")
@@ -104,6 +114,29 @@ def test_convolving_by_level_is_convolving_the_joined_levels(width, size):
     layer.bias.set_value(variable(rng, 32))
     levels = [variable(rng, 2, width, *(-(-side // stride) for side in size)) for stride in (1, 2, 4, 8)]
     assert_tuning_changes_nothing(layer, levels)
+
+
+@composite
+class Chain(nn.Sequential):
+    pass
+
+
+@pytest.mark.parametrize(("maps", "factor"), [(1, 4), (3, 2), (2, 1)])
+def test_a_tuned_pixel_shuffle_agrees(maps, factor):
+    layers = Chain(Conv(5, maps * factor**2, 1, bias=True), PixelShuffle(factor))
+    assert_tuning_changes_nothing(layers, variable(np.random.default_rng(0), 2, 5, 7, 9))
+
+
+@pytest.mark.parametrize("change", [lambda model: None, freeze])
+@pytest.mark.parametrize(("inputs", "outputs"), [(6, 6), (5, 3)])
+def test_a_tuned_transposed_convolution_agrees_and_folds_its_batch_norm_by_output(inputs, outputs, change):
+    rng = np.random.default_rng(0)
+    layers = Chain(
+        TransposedConv(inputs, outputs), FoldableNorm(outputs), ReLU(), TransposedConv(outputs, 1, bias=True)
+    )
+    for parameter in (layers[1].weight, layers[1].bias, layers[1]._mean, layers[3].bias):
+        parameter.set_value(variable(rng, *parameter.shape))
+    assert_tuning_changes_nothing(layers, variable(rng, 2, inputs, 7, 9), change=change)
 
 
 @pytest.mark.parametrize("shape", [(1, 24, 24), (31, 23, 26), (1, 141, 150), (2, 1, 5100), (1, 600, 2)])
