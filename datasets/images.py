@@ -2,7 +2,8 @@
 
 import io
 import struct
-from contextlib import suppress
+import warnings
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -11,14 +12,25 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from psenet.datasets import jpeg
 from psenet.datasets.limits import MAX_PIXELS
 from psenet.errors import DataError
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
+IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
+PNG_START = b"\x89PNG"
 
-_JPEG_START = b"\xff\xd8\xff"
-#: From OpenCV 4.11 on. It saves a pass over the pixels.
-_DECODES_TO_RGB = hasattr(cv2, "IMREAD_COLOR_RGB")
+# Viewers pass over damaged metadata, and so do we. These warnings would not even name the file.
+warnings.filterwarnings(
+    "ignore",
+    "(possibly )?corrupt EXIF|truncated file read|metadata warning|image appears to be a malformed MPO",
+    module=r"PIL\.",
+)
+
+_PNG_END = b"IEND\xaeB`\x82"
+#: Pillow knows all their kinds of transparency, and unlike OpenCV's libpng and libtiff, it prints no warnings.
+_PILLOW_FORMATS = ("BMP", "GIF", "PNG", "TIFF", "WEBP")
+#: What may lie behind transparent pixels, in order of preference, and the grey levels that would be lost on it.
+_BACKDROPS = {255: slice(192, 256), 0: slice(0, 64), 128: slice(96, 160)}
 
 #: For each EXIF orientation: whether to mirror first, and how many quarter turns to make anticlockwise.
 _ORIENTATIONS = {
@@ -45,17 +57,8 @@ class Header(NamedTuple):
 
 def read_header(image: Path | bytes, name: str) -> Header:
     """Decodes no pixel, and refuses an image that has too many."""
-    try:
-        with io.BytesIO(image) if isinstance(image, bytes) else image.open("rb") as stream:
-            opened = _identify(stream)
-            if opened.width * opened.height <= MAX_PIXELS:
-                return Header(*opened.size, _orientation(opened))
-            found = f"{opened.width}x{opened.height} pixels"
-    except Image.DecompressionBombError:
-        found = "too many pixels"
-    except Exception as error:  # Pillow's readers raise what they like on a damaged header
-        raise _undecodable(name) from error
-    raise DataError(f"{name}: the image has {found}, and the limit is {MAX_PIXELS:,}. Scale it down, or cut it up.")
+    opened = _open(image, name)
+    return Header(*opened.size, _orientation(opened))
 
 
 def read_encoded(path: str | Path) -> bytes:
@@ -78,24 +81,63 @@ def decode_image(data: bytes, name: str, *, upright: bool = False) -> NDArray[np
     The pixels come as they are stored, which is how the academic sets are labelled. `upright` applies the
     EXIF orientation, as a viewer does.
     """
-    header = read_header(data, name)
-    as_rgb = _DECODES_TO_RGB and data.startswith(_JPEG_START)  # other formats may have alpha, or 16 bits
-    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION if as_rgb else cv2.IMREAD_UNCHANGED
+    opened = _open(data, name)
+    orientation = _orientation(opened) if upright else 1
     try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    except cv2.error:
-        pixels = None
-    if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
-        raise _undecodable(name)
-    image = pixels if as_rgb else _to_rgb(pixels)
-    if not upright or header.orientation == 1:
+        image = _decode(data, opened)
+    except jpeg.CutShortError:
+        raise DataError(f"{name}: cannot decode it, as the file is cut short. Copy or download it again.") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # the decoders raise what they like on damaged data
+        raise _undecodable(name) from error
+    if orientation == 1:
         return image
-    mirror, turns = _ORIENTATIONS[header.orientation]
+    mirror, turns = _ORIENTATIONS[orientation]
     return np.ascontiguousarray(np.rot90(image[:, ::-1] if mirror else image, turns))
+
+
+def require_whole(data: bytes, name: str) -> None:
+    """Refuses what is no image or is cut short. A JPEG or PNG file that ends as it should is not decoded for that."""
+    if data.endswith(jpeg.END if data.startswith(jpeg.START) else _PNG_END):
+        read_header(data, name)
+    else:
+        decode_image(data, name)
+
+
+def from_pillow(image: Image.Image) -> NDArray[np.uint8]:
+    """(height, width, 3) RGB, whatever the mode."""
+    if image.mode.startswith("I"):  # which `convert` would clip
+        return _to_rgb(np.asarray(image).clip(0, 2**16 - 1).astype(np.uint16))
+    mode = "RGBA" if _has_transparency(image) else "L" if image.mode in ("1", "L") else "RGB"
+    return _to_rgb(np.array(image if image.mode == mode else image.convert(mode)))
+
+
+def looks_the_same_everywhere(data: bytes) -> bool:
+    """Whether other programs decode this image as we do, but for its orientation."""
+    opened = _identify(io.BytesIO(data))
+    if data.startswith(jpeg.START):
+        return opened.mode != "CMYK"
+    return data.startswith(PNG_START) and not _has_transparency(opened) and _depth(data, opened) <= 8
 
 
 def encode_png(image: NDArray[np.uint8]) -> bytes:
     return cv2.imencode(".png", cv2.cvtColor(image, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
+def _open(image: Path | bytes, name: str) -> Image.Image:
+    """Of a path, only the header can be used afterwards."""
+    try:
+        with nullcontext(io.BytesIO(image)) if isinstance(image, bytes) else image.open("rb") as stream:
+            opened = _identify(stream)
+        if opened.width * opened.height <= MAX_PIXELS:
+            return opened
+        found = f"{opened.width}x{opened.height} pixels"
+    except Image.DecompressionBombError:
+        found = "too many pixels"
+    except Exception as error:  # Pillow's readers raise what they like on a damaged header
+        raise _undecodable(name) from error
+    raise DataError(f"{name}: the image has {found}, and the limit is {MAX_PIXELS:,}. Scale it down, or cut it up.")
 
 
 def _identify(stream: IO[bytes]) -> Image.Image:
@@ -113,20 +155,62 @@ def _identify(stream: IO[bytes]) -> Image.Image:
 def _undecodable(name: str) -> DataError:
     return DataError(
         f"{name}: cannot decode it as an 8-bit or 16-bit image. "
-        "Replace it with a complete JPEG, PNG, BMP, TIFF or WebP file."
+        "Replace it with a complete JPEG, PNG, BMP, GIF, TIFF or WebP file."
     )
 
 
+def _decode(data: bytes, opened: Image.Image) -> NDArray[np.uint8]:
+    if data.startswith(jpeg.START):
+        return jpeg.decode(data, opened)
+    # Pillow would keep only the high byte of 16-bit colour, and would warn about a large TIFF.
+    large = opened.format == "TIFF" and opened.width * opened.height > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)
+    if opened.format in _PILLOW_FORMATS and _depth(data, opened) <= 8 and not large:
+        return from_pillow(opened)
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None or pixels.dtype not in (np.uint8, np.uint16):
+        raise ValueError("OpenCV finds no 8-bit or 16-bit pixels")
+    if pixels.ndim == 3:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA)
+    return _to_rgb(pixels)
+
+
+def _depth(data: bytes, opened: Image.Image) -> int:
+    """The bits in a sample, which Pillow's mode does not tell."""
+    if opened.format == "TIFF":
+        return int(np.max(opened.getexif().get(ExifTags.Base.BitsPerSample, 1)))
+    return data[24] if opened.format == "PNG" else 8
+
+
+def _has_transparency(image: Image.Image) -> bool:
+    return image.mode.endswith(("A", "a")) or "transparency" in image.info
+
+
 def _to_rgb(pixels: NDArray) -> NDArray[np.uint8]:
-    if pixels.dtype == np.uint16:
-        pixels = (pixels >> 8).astype(np.uint8)
+    """From grey, RGB or RGBA, of 8 or 16 bits."""
     if pixels.ndim == 2:
-        return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-    if pixels.shape[2] == 4:
-        # Transparent pixels are usually stored as black, which would swallow black text. Lay them on white.
-        alpha = cv2.cvtColor(pixels[..., 3], cv2.COLOR_GRAY2RGB)
-        return ~cv2.multiply(~cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGB), alpha, scale=1 / 255)
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels)
+        return cv2.cvtColor(_eight_bits(pixels), cv2.COLOR_GRAY2RGB)
+    if pixels.shape[2] == 3:
+        return _eight_bits(pixels)
+    return _on_backdrop(_eight_bits(cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)), _eight_bits(pixels[..., 3].copy()))
+
+
+def _eight_bits(samples: NDArray) -> NDArray[np.uint8]:
+    """Cameras and scanners put 10, 12 or 14 bits into 16, where the high byte alone is all but black."""
+    if samples.dtype == np.uint8:
+        return samples
+    depth = next(bits for bits in (8, 10, 12, 14, 16) if int(samples.max()) < 2**bits)
+    return (samples >> (depth - 8)).astype(np.uint8)
+
+
+def _on_backdrop(colours: NDArray[np.uint8], alpha: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Lays a picture on white, black or grey: whichever swallows least of what borders on its transparent parts."""
+    if alpha.min() == 255:
+        return colours
+    rim = (alpha > 0) & (cv2.erode(alpha, None) < 255)
+    levels = np.bincount(cv2.cvtColor(colours, cv2.COLOR_RGB2GRAY)[rim], weights=alpha[rim], minlength=256)
+    backdrop = min(_BACKDROPS, key=lambda level: levels[_BACKDROPS[level]].sum())
+    opacity = alpha * np.float32(1 / 255)
+    return cv2.blendLinear(colours, np.full_like(colours, backdrop), opacity, 1 - opacity)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from psenet.configs.schema.data import AUGMENTATION_KEYS, Source, TrainData
+from psenet.datasets.images import from_pillow
 from psenet.datasets.limits import MAX_COORDINATE, MAX_INSTANCES, MAX_PIXELS, MAX_POINTS
 from psenet.datasets.loading.handles import InstancePerThread, sharing_lmdb
 from psenet.datasets.records import Entry, Instance, Records
@@ -78,7 +80,7 @@ def _image(value: Any, name: str) -> Path | bytes | NDArray[np.uint8]:
         return bytes(value)
     if isinstance(value, str | os.PathLike):
         return Path(value)
-    image = np.asarray(value)
+    image = from_pillow(value) if isinstance(value, Image.Image) else np.asarray(value)
     if image.dtype == np.uint8 and image.size and image.ndim == 2:
         image = np.dstack([image] * 3)
     if image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:

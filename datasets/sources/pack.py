@@ -9,7 +9,7 @@ from typing import Any
 
 import lmdb
 
-from psenet.datasets.images import encode_png, read_encoded
+from psenet.datasets.images import encode_png, read_encoded, require_whole
 from psenet.datasets.loading.handles import open_shared
 from psenet.datasets.records import Entry, Instance, Records
 from psenet.datasets.sources.index import Labels
@@ -124,6 +124,7 @@ def _batches(
         try:
             entry = records.entry(index)
             image = _encoded(entry)
+            require_whole(image, str(records.image_file(index) or entry.name))
         except Exception as error:  # a user's class may raise anything
             fault = describe_failure(records.name(index), error)
             if failures is None:

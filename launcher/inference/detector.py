@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from psenet.configs.loader import ConfigLike, Overrides
-from psenet.datasets.images import decode_image, read_image
+from psenet.datasets.images import decode_image, from_pillow, read_image
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.inference.loading import Model, load_model
 from psenet.launcher.inference.predictor import Network, Predictor, ShortSize, check_short_size
@@ -69,7 +70,7 @@ def _pixels(image: ImageLike) -> np.ndarray:
         return decode_image(bytes(image), f"the image of {len(image):,} bytes", upright=True)
     found = f"a {type(image).__name__}"
     if hasattr(image, "__array_interface__"):
-        pixels = np.asarray(image)
+        pixels = from_pillow(image) if isinstance(image, Image.Image) else np.asarray(image)
         if pixels.dtype == np.uint8 and pixels.size and pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,)):
             return np.ascontiguousarray(pixels if pixels.ndim == 3 else np.dstack([pixels] * 3))
         found = f"{pixels.dtype} of shape {pixels.shape}"

@@ -38,7 +38,7 @@ def find_images(arguments: Sequence[str], out: Path | None = None) -> list[Path]
             found = [path for match in matches for path in (_walk(match, out) if match.is_dir() else [match])]
             found = [path for path in found if _is_image(path.name)]
         if not found:
-            raise DataError(f"{argument}: no image was found there. Give JPEG, PNG, BMP, TIFF or WebP files.")
+            raise DataError(f"{argument}: no image was found there. Give JPEG, PNG, BMP, GIF, TIFF or WebP files.")
         for path in found:
             images.setdefault(os.path.normcase(os.path.abspath(path)), path)
     return list(images.values())
