@@ -30,6 +30,8 @@ class Record:
     name: str
     image: NDArray[np.uint8]
     instances: tuple[Instance, ...]
+    #: The short side that training scales it to, if its source has one of its own.
+    short_size: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class Entry:
     #: Where the labels were read.
     file: str | None = None
     line: int | None = None
+    short_size: int | None = None
 
     def header(self) -> Header:
         """The image's size and orientation, with no decoding."""
@@ -58,7 +61,7 @@ class Entry:
             pixels = decode_image(self.image, self.name, upright=self.upright)
         else:
             pixels = self.image
-        return Record(self.name, pixels, self.instances)
+        return Record(self.name, pixels, self.instances, self.short_size)
 
 
 class Records(ABC):
@@ -70,6 +73,8 @@ class Records(ABC):
     problems: Sequence[Problem] = ()
     #: Whether an entry is only looked up, rather than drawn or made by a user's code.
     stored = False
+    #: Whether these are made up to be trained on beside real images, so that a holdout prefers the real ones.
+    is_filler = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -96,6 +101,10 @@ class Records(ABC):
     def weights(self) -> tuple[tuple[int, float], ...]:
         """Consecutive runs of records: how long each is, and how often its images appear in an epoch."""
         return ((len(self), 1.0),)
+
+    def may_hold_out(self) -> NDArray[np.bool_]:
+        """For each record, whether it may be chosen for validation."""
+        return np.ones(len(self), bool)
 
     def __getitem__(self, index: int) -> Record:
         return self.entry(index).load()

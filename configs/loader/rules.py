@@ -185,6 +185,12 @@ def _check_section(section: Section, key: str, draft: Draft) -> None:
             _check_source(part, place, draft)
             if part.weight != 1 and key != "data.train":
                 raise draft.error(place, f"{place}.weight is {part.weight}, but only training has weights. Remove it.")
+            if part.short_size and key != "data.train":
+                raise draft.error(
+                    place,
+                    f"{place}.short_size is {part.short_size}, but only training scales each source its own way. "
+                    f"Remove it, and set {key}.short_size.",
+                )
     else:
         _check_source(section, key, draft)
 

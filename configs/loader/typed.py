@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from psenet.configs.loader.auto import AUTO, STAND_INS
 from psenet.configs.loader.draft import Draft
 from psenet.configs.schema import Config, Source, TaskConfig
-from psenet.configs.schema.data import AUGMENTATION_KEYS, LOCATING_KEYS, Augmentation
+from psenet.configs.schema.data import AUGMENTATION_KEYS, LOCATING_KEYS, Augmentation, Part
 from psenet.configs.schema.training import ImportName, TaskSection
 
 _WORDING = {int: "a whole number", float: "a number", bool: "True or False", str: "text", type(None): "None"}
@@ -60,6 +60,8 @@ def _keys(section: type, source_type: Any = None) -> dict[str, dataclasses.Field
     if issubclass(section, Source) and _is_custom(source_type):
         # Only the class can tell whose an augmentation key is, and loading a config imports nothing.
         hidden += [*LOCATING_KEYS, *AUGMENTATION_KEYS]
+        if section is Part:
+            hidden.append("short_size")
     return {field.name: field for field in dataclasses.fields(section) if field.name not in hidden}
 
 

@@ -31,6 +31,7 @@ SOURCE_TYPES: dict[str, tuple[str, ...]] = {
     "PSENET_Synth": ("root", "split"),
     "TextDataset": ("path", "format", "images"),
     "GeneratedText": ("split", "length"),
+    "GeneratedPages": ("split", "length"),
 }
 #: The types that the loader gives a section with `sources`, and the `data.val` that `data.train.holdout` makes.
 MIX, HOLDOUT = "Mix", "Holdout"
@@ -43,7 +44,7 @@ class Source:
     """Where images and their labels come from."""
 
     type: str
-    #: Which part of a `PSENET_*` or `GeneratedText` set. The loader fills it in from the section's name.
+    #: Which part of a `PSENET_*` or `Generated*` set. The loader fills it in from the section's name.
     split: Literal["train", "val", "test"] | None = None
     #: The folder of a `PSENET_*` set, where it is not at the original's place under `data/`.
     root: str | None = None
@@ -51,7 +52,7 @@ class Source:
     path: str | None = None
     format: str | None = None
     images: str | None = None
-    #: `GeneratedText`: how many images the split has.
+    #: `Generated*`: how many images the split has.
     length: PositiveInt | None = None
     #: Whether to turn images as their EXIF orientation says. The default belongs to the format.
     exif: Literal["apply", "ignore"] | None = None
@@ -67,6 +68,8 @@ class Part(Source):
 
     #: How many times its images appear in an epoch. A fraction is a fresh subset each epoch.
     weight: Weight = 1.0
+    #: The short side that training scales its images to, in place of the section's.
+    short_size: Pixels | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

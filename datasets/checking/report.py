@@ -35,6 +35,8 @@ class Findings:
     instances: Sequence[Instance] = ()
     #: The image's width and height, if it could be read.
     size: tuple[int, int] | None = None
+    #: Its source's own, if that has one.
+    short_size: int | None = None
     #: Of the words that are not ignored, in the image's pixels.
     heights: Sequence[float] = ()
     #: In grey, if the image was decoded.
@@ -57,7 +59,7 @@ def examine(records: Records, index: int, *, decode: bool) -> Findings:
         message = describe_failure(findings.image, error).removeprefix(f"{findings.image}: ")
         findings.problems.append(Problem(findings.image, None, message))
         return findings
-    findings.size = header.size(entry.upright)
+    findings.size, findings.short_size = header.size(entry.upright), entry.short_size
     findings.heights = [text_height(word.polygon) for word in entry.instances if not word.ignore]
     findings.problems += _placement_problems(entry, header)
     return findings
@@ -114,7 +116,7 @@ class SplitReport:
         self.without_text += ignored == len(findings.instances)
         self.problems += findings.problems
         if findings.size:
-            scale = self.short_size / min(findings.size)
+            scale = (findings.short_size or self.short_size) / min(findings.size)
             self._heights.extend(findings.heights)
             self._scaled_heights.extend(height * scale for height in findings.heights)
         if findings.is_file and findings.image in self._seen:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal
 
 from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, DataConfig, Section, Source
+from psenet.datasets.generated import GeneratedPages
 from psenet.datasets.records import Records
 from psenet.datasets.sources.combined import Mix, Repeated, first, hold_out
 from psenet.datasets.sources.custom import open_custom
@@ -51,7 +52,7 @@ def open_source(source: Source, key: str, on_error: OnError | None = None, read:
     if isinstance(source, Section) and source.sources:
         parts = [replace(part, exif=part.exif or source.exif) for part in source.sources]
         mix = [(open_source(part, f"{key}.sources.{n}", on_error, read), part.weight) for n, part in enumerate(parts)]
-        return first(Mix(mix), source.limit)
+        return first(Mix(mix, [part.short_size for part in parts]), source.limit)
     return first((read or read_source)(source, key, on_error), source.limit)
 
 
@@ -70,6 +71,8 @@ def read_source(source: Source, key: str, on_error: OnError) -> Records:
         return open_labelled(source, partial(locate, source, key), key, on_error)
     if source.type == "GeneratedText":
         return GeneratedText(source.split or "train", source.length)
+    if source.type == "GeneratedPages":
+        return GeneratedPages(source.split or "train", source.length)
     if ":" in source.type:
         return open_custom(source, key)
     raise ConfigError(f"{key}.type: there is no type {source.type!r}. Use {', '.join(SOURCE_TYPES)} or module:Class.")

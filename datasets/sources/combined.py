@@ -4,6 +4,7 @@ import hashlib
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Selection(Records):
     def __init__(self, records: Records, indices: NDArray[np.integer], wording: str, tag: str) -> None:
         self._records, self._indices, self._wording, self._tag = records, indices, wording, tag
         self.format, self.problems, self.stored = records.format, records.problems, records.stored
+        self.is_filler = records.is_filler
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -44,6 +46,9 @@ class Selection(Records):
         counts = np.diff(np.searchsorted(self._indices, np.cumsum(lengths)), prepend=0).tolist()
         return tuple((count, weight) for count, weight in zip(counts, weights, strict=True) if count)
 
+    def may_hold_out(self) -> NDArray[np.bool_]:
+        return self._records.may_hold_out()[self._indices]
+
 
 def first(records: Records, limit: int | None) -> Records:
     if limit is None or limit >= len(records):
@@ -56,12 +61,13 @@ def hold_out(records: Records, share: float, seed: int) -> tuple[Records, Record
 
     Those whose names hash lowest are held out, so adding images moves only the few at the boundary.
     """
-    if len(records) < 2:
+    candidates = np.flatnonzero(records.may_hold_out())
+    if len(candidates) < 2:
         raise DataError(f"data.train.holdout is {share}, but there is only one image. Add images, or set it to 0.")
-    count = min(max(round(share * len(records)), 1), len(records) - 1)
-    hashes = np.fromiter((_hash(seed, records.name(index)) for index in range(len(records))), np.uint64)
+    count = min(max(round(share * len(candidates)), 1), len(candidates) - 1)
+    hashes = np.fromiter((_hash(seed, records.name(index)) for index in candidates.tolist()), np.uint64)
     held = np.zeros(len(records), bool)
-    held[np.argsort(hashes, kind="stable")[:count]] = True
+    held[candidates[np.argsort(hashes, kind="stable")[:count]]] = True
     choice = f"{count} by name and {seed}"
     return (
         Selection(records, np.flatnonzero(~held), f"{len(records) - count:,} of", f" without {choice}"),
@@ -88,10 +94,10 @@ class Repeated(Selection):
 
 
 class Mix(Records):
-    """Several sources one after another, each with its weight."""
+    """Several sources one after another, each with its weight, and perhaps a `short_size` of its own."""
 
-    def __init__(self, parts: Sequence[tuple[Records, float]]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[tuple[Records, float]], short_sizes: Sequence[int | None]) -> None:
+        self._parts, self._short_sizes = parts, short_sizes
         self._starts = [0, *accumulate(len(records) for records, _ in parts)]
         self.format = "+".join(dict.fromkeys(records.format for records, _ in parts))
         self.problems = [problem for records, _ in parts for problem in records.problems]
@@ -101,16 +107,16 @@ class Mix(Records):
         return self._starts[-1]
 
     def entry(self, index: int) -> Entry:
-        records, position = self._find(index)
-        return records.entry(position)
+        part, position = self._find(index)
+        return replace(self._parts[part][0].entry(position), short_size=self._short_sizes[part])
 
     def name(self, index: int) -> str:
-        records, position = self._find(index)
-        return records.name(position)
+        part, position = self._find(index)
+        return self._parts[part][0].name(position)
 
     def image_file(self, index: int) -> Path | None:
-        records, position = self._find(index)
-        return records.image_file(position)
+        part, position = self._find(index)
+        return self._parts[part][0].image_file(position)
 
     def describe(self) -> str:
         parts = (f"{part.describe()}{f', with weight {weight:g}' * (weight != 1)}" for part, weight in self._parts)
@@ -122,7 +128,11 @@ class Mix(Records):
     def weights(self) -> tuple[tuple[int, float], ...]:
         return tuple((len(records), weight) for records, weight in self._parts if len(records))
 
-    def _find(self, index: int) -> tuple[Records, int]:
+    def may_hold_out(self) -> NDArray[np.bool_]:
+        is_real = np.repeat([not records.is_filler for records, _ in self._parts], np.diff(self._starts))
+        return is_real if is_real.any() else ~is_real
+
+    def _find(self, index: int) -> tuple[int, int]:
         index = range(len(self))[index]
         part = bisect_right(self._starts, index) - 1
-        return self._parts[part][0], index - self._starts[part]
+        return part, index - self._starts[part]

@@ -21,6 +21,8 @@ _MAX_REPLACEMENTS = 30
 
 def make_sample(record: Record, config: TrainData, family: Family, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """With S = `img_size`, "image" is uint8 (S, S, 3) RGB, and "masks" the packed targets (planes, S, S)."""
+    if record.short_size:
+        config = replace(config, short_size=record.short_size)
     image, polygons, ignore, footprint = augment(record, config, rng)
     masks = family.targets(polygons, ignore, footprint, image.shape[:2], config)
     return {"image": image, "masks": masks}

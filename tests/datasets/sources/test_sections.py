@@ -67,6 +67,35 @@ def test_a_holdout_is_seeded_and_never_trained_on():
     assert sorted(SampleOrder(30, 5, 0, train.weights()).epoch(0)) == sorted([*range(30)] * 2)
 
 
+def test_a_holdout_takes_the_same_real_images_beside_generated_pages(tmp_path):
+    def held(*sources):
+        data = psenet.load_config(TINY, {"data.train.sources": sources, "data.train.holdout": 0.25}).data
+        return names(open_split(data, "val", 0))
+
+    real, pages = {"type": "TextDataset", "path": write_set(tmp_path, 8)}, {"type": "GeneratedPages", "limit": 40}
+    assert held(pages, real) == held(real)
+    assert (len(held(real)), len(held(pages))) == (2, 10)
+
+
+def test_each_source_is_scaled_to_its_own_short_size():
+    def images(section, *sizes):
+        sources = [{"type": "GeneratedText", "length": 2, "short_size": size} for size in sizes]
+        config = psenet.load_config(TINY, {"data.train.sources": sources, "data.train.short_size": section})
+        samples = TextDetection(config).build_dataset("train")
+        (draws,) = SampleOrder(4, 4, 0).batches(range(1))
+        return [samples[draw]["image"].tobytes() for draw in sorted(draws, key=lambda draw: draw.record)]
+
+    small, large = images(96, None, None), images(192, None, None)
+    assert small[0] != large[0]
+    assert images(96, 192, None) == large[:2] + small[2:]
+
+
+def test_a_class_among_the_sources_gets_its_short_size_as_an_argument():
+    config = psenet.load_config(TINY, {"data.train.sources": [{"type": "mine:Pages", "short_size": 5}]})
+    assert config.data.train.sources[0].arguments == (("short_size", 5),)
+    assert psenet.load_config(config) == config
+
+
 def test_data_keeps_holdout_and_on_error_and_val_replaces_the_holdout():
     config = psenet.load_config(TINY, ["data.train.holdout=0.2", "data.train.on_error=skip", "data.val.short_size=96"])
     data = load_detector_config(config, [], DataOptions(train="mine")).data
@@ -83,6 +112,7 @@ def test_data_keeps_holdout_and_on_error_and_val_replaces_the_holdout():
         ("data.train.sources=[]", "sources is empty"),
         ("data.train.sources=[{type: TextDataset}]", r"sources\.0\.path is missing"),
         ("data.val.sources=[{type: GeneratedText, weight: 2}]", "only training has weights"),
+        ("data.val.sources=[{type: GeneratedText, short_size: 64}]", "set data.val.short_size"),
     ],
 )
 def test_sections_that_contradict_themselves_are_refused(override, message):
