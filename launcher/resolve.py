@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import DataOptions, Overrides, apply_options, load_config, read_config, to_plain, validate
-from psenet.configs.loader.auto import AUTO, auto_values, with_values
+from psenet.configs.loader.auto import AUTO, BUDGET, EPOCH, EVAL_EVERY, auto_values, with_values
 from psenet.configs.loader.draft import Draft, plain_copy
-from psenet.configs.loader.files import RECIPES
-from psenet.configs.schema import Config, TaskConfig
+from psenet.configs.loader.files import RECIPES, recipe_names
+from psenet.configs.schema import Config, TaskConfig, TrainConfig
 from psenet.configs.schema.data import LOCATING_KEYS
+from psenet.configs.schema.training import seconds_in
 from psenet.datasets.sources import SPLITS, Reader
 from psenet.datasets.sources.snapshot import PATH_KEYS
 from psenet.datasets.transforms import prepare
@@ -34,6 +35,8 @@ from psenet.launcher.runtime.accelerators import Placement
 _log = logging.getLogger(__name__)
 
 _ABSENT: Any = object()
+#: The length of a run that is still to be timed, of which no timing reaches the end.
+_ENDLESS = 10**6
 #: These have no bearing on the weights from here on.
 _INCIDENTAL = (
     *("model.backbone.pretrained", "data.num_workers", "data.val", "data.test", "test_cfg"),
@@ -73,7 +76,7 @@ def resolve(
 ) -> tuple[Config | TaskConfig, Inputs]:
     """`saved` is the checkpoint's config, and `home` the folder that the run has worked in.
 
-    Returns the config to train with, and the inputs to store.
+    Returns the config to train with, and the inputs to store. The config has stand-ins for their `keys_to_fit`.
     """
     given = command.config
     draft = _stored_draft(stored, given) if stored else given and given.copy()
@@ -82,6 +85,7 @@ def resolve(
     chosen = set(stored.chosen_splits if stored else ())
     draft.overridden |= {f"data.{split}" for split in chosen}
     apply_options(draft, command.overrides, _without_repeats(command.data, draft) if stored else command.data)
+    _weigh_budget(draft, stored, given)
     chosen |= {split for split in ("val", "test") if getattr(command.data, split) or draft.sets_source(split)}
     inputs = replace(stored or Inputs(values={}), values=plain_copy(draft.values), chosen_splits=sorted(chosen))
     for section, name in _paths(inputs.values.get("data")) if home != Path.cwd() else ():  # they start from `home`
@@ -89,7 +93,7 @@ def resolve(
     if given:
         inputs = replace(inputs, given=given.values, recipes=_recipes(given), own_keys=_own_keys(given))
 
-    config = validate(draft)
+    config = with_values(validate(draft), dict.fromkeys(keys_to_fit(inputs), _ENDLESS))
     if isinstance(config, Config):
         config = _prepared(config)
         if config.auto:
@@ -102,6 +106,22 @@ def resolve(
     if stored and given:
         _mention_stored_options(command, inputs)
     return config, inputs
+
+
+def keys_to_fit(inputs: Inputs) -> list[str]:
+    """Those that wait for the run to be timed."""
+    draft = Draft(inputs.values, "")
+    if draft.get(BUDGET) is None or draft.get(EPOCH) != AUTO:
+        return []
+    return [key for key in (EPOCH, EVAL_EVERY) if draft.get(key) == AUTO]
+
+
+def with_length(config: Config | TaskConfig, inputs: Inputs, fitted: TrainConfig) -> tuple[Config | TaskConfig, Inputs]:
+    """The fitted values become inputs of the run, so that it is never timed again."""
+    draft = Draft(plain_copy(inputs.values), "")
+    for key in keys_to_fit(inputs):
+        draft.put(key, getattr(fitted, key.partition(".")[2]))
+    return replace(config, train_cfg=fitted), replace(inputs, values=draft.values)
 
 
 def task_maker(config: Config | TaskConfig, read: Reader) -> Callable[[], Task]:
@@ -157,6 +177,32 @@ def followers_config(
     return _prepared(config) if isinstance(config, Config) else config, own
 
 
+def _weigh_budget(draft: Draft, stored: Inputs | None, given: Draft | None) -> None:
+    """A budget and a number of epochs both set a run's length. The one that the user gave more directly wins."""
+    budget, epoch, before = draft.get(BUDGET), draft.get(EPOCH), Draft(stored.values if stored else {}, "")
+    if budget is None:
+        return
+
+    def directness(key: str) -> int:
+        """An option beats the user's file or an edit to it, and that beats a recipe or what is stored."""
+        is_own = draft.get(key) != before.get(key) if stored else given is not None and key in _own_keys(given)
+        return 2 if key in draft.overridden else is_own
+
+    is_count = epoch not in (AUTO, None)
+    if is_count and {EPOCH, BUDGET} <= draft.overridden:
+        raise draft.error(
+            EPOCH, f"{EPOCH} is {epoch!r} and {BUDGET} is {budget!r}, but each sets the length. Drop one."
+        )
+    if is_count and directness(EPOCH) > directness(BUDGET):
+        draft.put(BUDGET, None)
+    elif before.get(BUDGET) is not None and seconds_in(budget) == seconds_in(before.get(BUDGET)):
+        draft.put(EPOCH, before.get(EPOCH))
+        if draft.get(EVAL_EVERY) == AUTO and before.get(EVAL_EVERY) is not None:
+            draft.put(EVAL_EVERY, before.get(EVAL_EVERY))
+    elif not is_count or isinstance(epoch, int | float):  # validation reports anything else
+        draft.put(EPOCH, AUTO)
+
+
 def _fastest_amp(config: Config | TaskConfig, placement: Placement) -> Any:
     """On a CPU only our own layers have another type than float32, and a user's task has none of them."""
     accelerator = placement.accelerator
@@ -174,7 +220,7 @@ def _stored_draft(stored: Inputs, given: Draft | None) -> Draft:
     if given is None:
         return Draft(plain_copy(stored.values), "the run's stored config")
     own = {*_own_keys(given), *stored.own_keys}
-    another_config = stored.given is not None and stored.recipes != _recipes(given)
+    another_config = stored.given is not None and not _same_recipes(stored.recipes, _recipes(given))
 
     def edited(value: Any, before: Any, now: Any, key: str) -> Any:
         """A stored value, with the edit from `before` to `now`."""
@@ -227,6 +273,17 @@ def _names_a_source(key: str) -> bool:
 def _recipes(given: Draft) -> list[str]:
     files = (Path(place.rpartition(":")[0]) for place in given.places.values())
     return sorted({file.stem for file in files if file.resolve().parent == RECIPES})
+
+
+def _same_recipes(before: list[str], now: list[str]) -> bool:
+    """A later release may build the same recipe on other bases."""
+
+    def outermost(names: list[str]) -> set[str]:
+        known = [name for name in names if name in recipe_names()]
+        bases = {base for name in known for base in _recipes(read_config(RECIPES / f"{name}.py")) if base != name}
+        return set(names) - bases
+
+    return before == now or (bool(now) and outermost(now) <= outermost(before))
 
 
 def _own_keys(given: Draft) -> list[str]:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -11,30 +10,35 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_config, read_config, to_plain
+from psenet.configs.loader.auto import EVAL_EVERY
 from psenet.configs.schema import Config, TaskConfig
+from psenet.configs.schema.training import seconds_in
 from psenet.datasets.loading.handles import sharing_lmdb
 from psenet.datasets.sources.snapshot import Pin, Snapshot, StoredSources
 from psenet.errors import CheckpointError, ConfigError, DataChangedError, Interrupted, RunError
+from psenet.launcher.engine.budget import Timing
 from psenet.launcher.engine.callbacks import Callbacks
 from psenet.launcher.engine.display import Display
+from psenet.launcher.engine.fitting import as_rehearsal, fit_to_budget
 from psenet.launcher.engine.job import Ending, Job, Outcome, RowWritten
 from psenet.launcher.engine.restarts import facts_of, memory_advice, run_job, work_of
-from psenet.launcher.engine.start import Changes, Destination, Found, check_batch, open_run, plan_job
+from psenet.launcher.engine.start import Changes, Destination, Found, announce_resume, check_batch, open_run, plan_job
 from psenet.launcher.engine.task import Task
 from psenet.launcher.resolve import (
     Command,
     changes,
     followers_config,
+    keys_to_fit,
     own_settings,
     resolve,
     shared_settings,
     task_maker,
+    with_length,
 )
 from psenet.launcher.runs.checkpoint import Checkpoint, Damaged
 from psenet.launcher.runs.dashboards import check_dashboards
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.inputs import (
-    INPUTS,
     Inputs,
     as_stored,
     read_inputs,
@@ -57,7 +61,6 @@ from psenet.system.logs import messages_to
 _log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ def train(
         labels = DataOptions(data, val, None, format, images)
         command = Command(None if config is None else read_config(config), overrides, labels)
         destination = _destination(config, checkpoint, resume, overwrite)
-        asked = command.alone(may_be_partial=bool(destination.resume) and (destination.folder.path / INPUTS).exists())
+        asked = command.alone(may_be_partial=destination.continues_a_run)
         if asked and not destination.resume:
             check_batch(asked.data.batch_size, nprocs or 1)
         if cluster.node_rank == 0:
@@ -133,6 +136,8 @@ def train(
 
 @dataclass(frozen=True)
 class _Limits:
+    #: When the command began, as `time.time()`.
+    began: float
     stop_after: int | None
     deadline: float | None
     max_restarts: int
@@ -151,7 +156,7 @@ class _Limits:
                 raise ConfigError(f"{option} is {value!r}. Set it to {least} or more.")
         deadline = None if time_limit is None else time.time() + parse_duration(time_limit)
         node_timeout = node_timeout or min(300, (stall_timeout or 300) + 30)
-        return _Limits(stop_after, deadline, max_restarts, stall_timeout, node_timeout)
+        return _Limits(time.time(), stop_after, deadline, max_restarts, stall_timeout, node_timeout)
 
 
 @dataclass(frozen=True)
@@ -198,6 +203,8 @@ class _Node:
                 _require_same_data(task, job, origin, changed)
             leader.offered = snapshot.continued_indexes()
             leader.agree(facts_of(job))
+            if unfitted := keys_to_fit(inputs):
+                job = as_rehearsal(job, origin if isinstance(origin, Checkpoint) else None, continued)
             job = open_run(task, job, destination, origin, changed)
             if job.is_idle:
                 outcome = Outcome.at(job.start, job, job.ended_early, idle=True)
@@ -205,9 +212,18 @@ class _Node:
                 sources = _store(snapshot, records_folder(job.folder.path))
                 write_inputs(job.folder.path, inputs, home)
                 leader.share(self._setup(config, here, sources))  # for a node that comes back
-                leader.offered = sources.index_files()
-                job = replace(job, make_task=task_maker(config, sources.read))
-                outcome = self._launch(task, job, leader, callbacks)
+                leader.offered, leader.run_id = sources.index_files(), job.lineage[-1]
+                job, timing = replace(job, make_task=task_maker(config, sources.read)), None
+                supervisor = self._supervisor(job)
+                if unfitted:
+                    fitted, timing = fit_to_budget(
+                        job, supervisor, leader, self.limits.max_restarts, self.limits.began, EVAL_EVERY in unfitted
+                    )
+                    config, inputs = with_length(config, inputs, fitted)
+                    write_inputs(job.folder.path, inputs, home)
+                    job = job.with_length(fitted, to_plain(config), task_maker(config, sources.read))
+                    announce_resume(job, changes(saved, config))
+                outcome = self._launch(task, job, supervisor, leader, callbacks, timing)
             where = f"{job.folder.path} on {self.identity.host} (node 0)"
             leader.outcome = [outcome.step, outcome.ending, outcome.idle, last_evaluations(job.folder.metrics), where]
         return list(leader.outcome)
@@ -232,13 +248,14 @@ class _Node:
             _, job = self._plan(config, RunFolder(run), snapshot)
 
             def make_work(orders: Any) -> Work:
-                follower.run_id = job.with_orders(orders).lineage[-1]
-                make_task = task_maker(config, _store(snapshot, own).read)
+                ordered = job.with_orders(orders)
+                follower.run_id = ordered.lineage[-1]
+                make_task = task_maker(replace(config, train_cfg=ordered.options), _store(snapshot, own).read)
                 if settings or before:
                     with files.writing_to(own):
                         own.mkdir(parents=True, exist_ok=True)
                     write_inputs(own, Inputs(values=settings), Path.cwd())
-                return work_of(replace(job.with_orders(orders), make_task=make_task))
+                return work_of(replace(ordered, make_task=make_task))
 
             return facts_of(job), make_work
 
@@ -264,7 +281,17 @@ class _Node:
                 job = replace(job, plan=replace(job.plan, facts={**job.plan.facts, **task.compare_nodes_by()}))
         return task, replace(job, deadline=self.limits.deadline, stop_after=self.limits.stop_after)
 
-    def _launch(self, task: Task, job: Job, leader: Leader, callbacks: Callbacks) -> Outcome:
+    def _supervisor(self, job: Job) -> Supervisor:
+        return Supervisor(
+            placement=self.placement,
+            signals=self.signals,
+            stall_timeout=self.limits.stall_timeout,
+            memory_advice=memory_advice(job),
+        )
+
+    def _launch(
+        self, task: Task, job: Job, supervisor: Supervisor, leader: Leader, callbacks: Callbacks, timing: Timing | None
+    ) -> Outcome:
         def on_event(event: object) -> None:
             self.display.show(event)
             if isinstance(event, RowWritten):
@@ -273,16 +300,8 @@ class _Node:
         if self.cluster.launch_id:
             with files.writing_to(job.folder.path):
                 files.save_text(job.folder.launch_id, self.cluster.launch_id)
-        leader.run_id = job.lineage[-1]
-        self.display.begin(job, task.describe)
-        supervisor = Supervisor(
-            placement=self.placement,
-            signals=self.signals,
-            on_event=on_event,
-            stall_timeout=self.limits.stall_timeout,
-            memory_advice=memory_advice(job),
-        )
-        return run_job(job, supervisor, leader, self.limits.max_restarts)
+        self.display.begin(job, task.describe, timing)
+        return run_job(job, replace(supervisor, on_event=on_event), leader, self.limits.max_restarts)
 
     def _was_started_again(self, folder: RunFolder, others_run_ids: list[str | None]) -> bool:
         """By its launcher, or while the other nodes waited for it. That must continue the run, not overwrite it."""
@@ -393,11 +412,7 @@ def _as_it_began(
 
 
 def parse_duration(value: float | str) -> float:
-    """Seconds, from a number of them or from text such as `90m`, `1.5h` or `1h30m`."""
-    text = str(value).lower().replace(" ", "")
-    part = r"(\d+\.?\d*)([dhms]|$)"
-    seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))
-    if not re.fullmatch(f"(?:{part})+", text) or seconds <= 0:
+    if not (seconds := seconds_in(value)):
         raise ConfigError(f"--time-limit is {value!r}. Give a time such as 45s, 90m, 1h30m or 2d.")
     return seconds
 

@@ -3,13 +3,19 @@
 import inspect
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import psenet
+from psenet.configs.loader import DataOptions, read_config, to_plain
 from psenet.datasets.sources.generated import GeneratedText
 from psenet.datasets.sources.pack import Pack
+from psenet.launcher.resolve import Command, resolve
+from psenet.launcher.runs.checkpoint import flat_config
+from psenet.launcher.runs.inputs import Inputs, as_stored
+from psenet.launcher.runtime.accelerators import Placement
 from tests.runs import ROOT, column, linux_only, rows, train_here
 
 RELEASE = ROOT / "tests" / "fixtures" / "release_76a1568"
@@ -53,6 +59,21 @@ def test_a_run_that_it_stopped_in_mid_epoch_goes_on_as_it_would_have(tmp_path, r
     assert (
         json.loads((run / "best.json").read_text()).keys() >= json.loads((RELEASE / "run/best.json").read_text()).keys()
     )
+
+
+def test_a_recipe_that_now_says_something_else_changes_nothing_in_its_run(tmp_path):
+    run = shutil.copytree(RELEASE / "run", tmp_path / "run")
+    assert "Changed" not in train_here(run, config="ic15_cpu", resume=run)
+    assert_follows(run, CURVES["adam_1"], start=6)
+
+
+@pytest.mark.parametrize(("recipe", "stored"), json.loads((RELEASE / "recipes.json").read_text()).items())
+def test_a_run_of_one_of_its_recipes_resumes_with_the_settings_that_it_stored(recipe, stored):
+    data = DataOptions("words" if recipe == "finetune" else None)
+    command, saved = Command(read_config(recipe), (), data), psenet.load_config(stored)
+    config, _ = resolve(command, Inputs(values=stored), saved, Placement("cpu", 1, 1, 1), None, Path.cwd())
+    assert config == saved  # so a key that is newer than the release has its default
+    assert dict(flat_config(as_stored(to_plain(config)))).items() >= dict(flat_config(stored)).items()
 
 
 def test_its_pack_opens_whole():

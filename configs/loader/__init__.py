@@ -71,7 +71,8 @@ def validate(draft: Draft, overrides: Overrides = (), data: DataOptions = _OWN_D
     """It changes the draft."""
     apply_options(draft, overrides, data)
     if draft.values.get("task") is not None:
-        task_config = build_section(TaskConfig, draft.values, "", draft)
+        auto = stand_in(draft)
+        task_config = replace(build_section(TaskConfig, draft.values, "", draft), auto=auto)
         check_task(task_config, draft)
         return task_config
     fill_in(draft)

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from psenet.configs.loader.draft import Draft
-from psenet.configs.schema import Config
+from psenet.configs.schema import Config, TaskConfig
+
+AnyConfig = TypeVar("AnyConfig", bound=Config | TaskConfig)
 
 AUTO = "auto"
 LAST_STAGE, FREEZE_STAGES = "model.backbone.last_stage", "train_cfg.freeze_stages"
+EPOCH, EVAL_EVERY, BUDGET = "train_cfg.epoch", "train_cfg.eval_every", "train_cfg.budget"
 #: What each key holds until then, and wherever there is nothing to fit it to.
 STAND_INS: dict[str, int | str] = {
     LAST_STAGE: "full",
@@ -17,15 +20,19 @@ STAND_INS: dict[str, int | str] = {
     "data.val.short_size": 736,
     "data.test.short_size": 736,
     "data.train.img_size": 256,
-    "train_cfg.epoch": 20,
-    "train_cfg.eval_every": 4,
+    EPOCH: 20,
+    EVAL_EVERY: 4,
     FREEZE_STAGES: 0,
 }
 
 
 def stand_in(draft: Draft) -> tuple[str, ...]:
     """Replace each `auto`, so that the rest of psenet sees only plain values. Returns their keys."""
-    keys = tuple(key for key in STAND_INS if draft.get(key) == AUTO)
+    has_budget = draft.get(BUDGET) is not None
+    if has_budget and draft.get(EPOCH) is None:
+        draft.put(EPOCH, AUTO)
+    allowed = STAND_INS if draft.get("task") is None else [EPOCH] * has_budget
+    keys = tuple(key for key in allowed if draft.get(key) == AUTO)
     for key in keys:
         draft.put(key, STAND_INS[key])
     return keys
@@ -47,13 +54,13 @@ def size_key(config: Config, split: str = "test") -> str:
     return next(f"data.{name}.short_size" for name in splits[splits.index(split) :] if getattr(config.data, name))
 
 
-def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+def with_values(config: AnyConfig, values: Mapping[str, Any]) -> AnyConfig:
     """Give some `auto` keys their values, which ends their being `auto`."""
 
     def put(section: Any, key: str, value: Any) -> Any:
         name, _, rest = key.partition(".")
         return replace(section, **{name: put(getattr(section, name), rest, value) if rest else value})
 
-    for key, value in values.items():
+    for key, value in {**values, "auto": tuple(key for key in config.auto if key not in values)}.items():
         config = put(config, key, value)
-    return replace(config, auto=tuple(key for key in config.auto if key not in values))
+    return config

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from psenet.configs.loader.auto import AUTO, STAND_INS
+from psenet.configs.loader.auto import AUTO, BUDGET, EPOCH, STAND_INS
 from psenet.configs.loader.draft import Draft
 from psenet.configs.schema import Config, Source, TaskConfig
 from psenet.configs.schema.data import AUGMENTATION_KEYS, LOCATING_KEYS, Augmentation, Part
@@ -27,7 +27,7 @@ class _Mismatch(Exception):
 def to_plain(config: Config | TaskConfig) -> dict[str, Any]:
     """Dicts and lists that `load_config` turns back into the same config."""
     draft = Draft(_plain(config), "config")
-    for key in config.auto if isinstance(config, Config) else ():
+    for key in config.auto:
         if draft.get(key) == STAND_INS[key]:  # else the caller has put a value there with `dataclasses.replace`
             draft.put(key, AUTO)
     return draft.values
@@ -153,7 +153,10 @@ def _convert_scalar(kind: type, value: Any) -> Any:
 def _describe(kind: Any) -> str:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, types.UnionType):
-        return ", or ".join(_describe(option) for option in arguments)
+        suggested = [
+            option for option in arguments if get_origin(option) is not Annotated or get_args(option)[1].wording
+        ]
+        return ", or ".join(map(_describe, suggested))
     if origin is Annotated:
         return f"{_describe(arguments[0])} {arguments[1].wording}"
     if origin is Literal:
@@ -165,6 +168,8 @@ def _describe(kind: Any) -> str:
 
 def _wrong_value(key: str, value: Any, kind: Any, draft: Draft) -> str:
     may_be_auto = key in STAND_INS and not draft.get("task")
+    if key == EPOCH and value == AUTO:
+        return f"{key} is {value!r}, which for a task needs a {BUDGET}. Give one, or set it to {_describe(kind)}."
     return f"{key} is {value!r}. Set it to {_describe(kind)}{f', or {AUTO!r}' * may_be_auto}."
 
 

@@ -1,5 +1,6 @@
 """The keys of every run, whatever it trains. Types carry their allowed range, which the loader enforces."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -7,8 +8,17 @@ from typing import Annotated, Any, Literal
 
 @dataclass(frozen=True)
 class Range:
-    wording: str
+    #: None for values that are accepted, but that no message suggests.
+    wording: str | None
     holds: Callable[[Any], bool]
+
+
+def seconds_in(duration: float | str) -> float:
+    """Of a number of seconds, or of text such as `90m`, `1.5h` or `1h30m`. 0 for anything else."""
+    text, part = str(duration).lower().replace(" ", ""), r"(\d+\.?\d*)([dhms]|$)"
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
+    parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else ()
+    return sum(float(number) * units[unit] for number, unit in parts)
 
 
 Count = Annotated[int, Range("of 0 or more", lambda value: value >= 0)]
@@ -18,6 +28,9 @@ NonNegative = Annotated[float, Range("of 0 or more", lambda value: value >= 0)]
 Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
 Fraction = Annotated[float, Range("from 0 to 1", lambda value: 0 <= value <= 1)]
 BelowOne = Annotated[float, Range("from 0 to below 1", lambda value: 0 <= value < 1)]
+Duration = Annotated[str, Range("such as 90s, 10m or 1h30m", lambda value: seconds_in(value) > 0)]
+_Seconds = Annotated[float, Range(None, lambda value: seconds_in(value) > 0)]
+_PartEpochs = Annotated[float, Range(None, lambda value: value > 0)]
 #: Something of the user's. In Python the class or the function itself will do.
 ImportName = Annotated[str, Range("of the form module:name", lambda value: ":" in value)]
 #: The keys of a section that are not ours, for the user's class that the section names.
@@ -26,7 +39,10 @@ Arguments = tuple[tuple[str, Any], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    epoch: PositiveInt
+    #: With a fraction, the run ends within its last epoch.
+    epoch: PositiveInt | _PartEpochs
+    #: The time that the whole run may take, to which `epoch` is fitted when it starts.
+    budget: Duration | _Seconds | None = None
     lr: Positive = 1e-3
     #: A name, or the epochs at which the learning rate falls to a tenth.
     schedule: Literal["polylr", "cosine", "constant"] | tuple[Count, ...] = "polylr"
@@ -69,6 +85,11 @@ class TrainConfig:
     tune_thresholds: bool = False
 
     @property
+    def budget_seconds(self) -> float:
+        """0 if there is no budget."""
+        return seconds_in(self.budget or 0)
+
+    @property
     def precision(self) -> str | None:
         """The type that `amp` computes in. None is float32, which also stands in for `auto`."""
         if self.amp == "auto":
@@ -99,3 +120,5 @@ class TaskConfig:
     task: TaskSection
     data: LoaderConfig = LoaderConfig()
     train_cfg: TrainConfig
+    #: As in a detector's config. Only `train_cfg.epoch` can be among them.
+    auto: tuple[str, ...] = ()

@@ -27,6 +27,15 @@ class Draw(NamedTuple):
         return np.random.default_rng((seed, _REPLACING, self.epoch, self.slot)).integers(records, size=count).tolist()
 
 
+def batches_in(epochs: float, steps_per_epoch: int) -> int:
+    """The length of a run."""
+    return max(1, round(epochs * steps_per_epoch))
+
+
+def final_batches_in(epochs: float, steps_per_epoch: int) -> int:
+    return round(FINAL_SHARE * batches_in(epochs, steps_per_epoch))
+
+
 def rank_share(batch_size: int, rank: int, ranks: int) -> range:
     """The positions in a global batch that belong to `rank`. Shares differ in size by one at most."""
     return range(batch_size * rank // ranks, batch_size * (rank + 1) // ranks)
@@ -59,10 +68,10 @@ class SampleOrder:
             f"less than one batch. Add {noun}, or set -o data.batch_size={max(self.samples, 1)}."
         )
 
-    def final_from(self, epochs: int) -> tuple[int, int]:
+    def final_from(self, epochs: float) -> tuple[int, int]:
         """The epoch and slot at which the final batches of a run begin."""
-        batches = epochs * self.steps_per_epoch
-        epoch, batch = divmod(batches - round(FINAL_SHARE * batches), self.steps_per_epoch or 1)
+        length = self.steps_per_epoch or 1
+        epoch, batch = divmod(batches_in(epochs, length) - final_batches_in(epochs, length), length)
         return epoch, batch * self.batch_size
 
     def epoch(self, epoch: int) -> NDArray[np.int64]:

@@ -17,6 +17,7 @@ from psenet.datasets.sources import Reader, open_split
 from psenet.datasets.text_sizes import TextSizes, measure_text
 from psenet.errors import InputError
 from psenet.launcher.detection.task import TextDetection
+from psenet.launcher.engine.budget import EVALUATIONS
 from psenet.launcher.engine.start import model_shapes
 from psenet.launcher.runs.saved_model import open_model
 from psenet.launcher.runtime.accelerators import Placement
@@ -37,7 +38,6 @@ _CPU_CROPS, _GPU_CROPS = (128, 320), (512, 736)
 _CORE_BUDGET, _GPU_BUDGET = 320e6, 30e9
 #: Fewer words need fewer steps, down to what a fresh neck and head need.
 _CROPS_PER_WORD, _MIN_STEPS = 20, 600
-_EVALUATIONS = 3
 #: The stem and the first stage.
 _FROZEN_STAGES = 2
 
@@ -69,7 +69,7 @@ def fit_sizes(config: Config, records: Records, placement: Placement) -> Config:
         crop = settle("data.train.img_size", _crop(text, short_size, placement))
         train = replace(config.data.train, short_size=short_size, img_size=crop)
         epochs = settle("train_cfg.epoch", _epochs(text, train, order, placement))
-        settle("train_cfg.eval_every", math.ceil(epochs / _EVALUATIONS))
+        settle("train_cfg.eval_every", math.ceil(epochs / EVALUATIONS))
     return with_values(config, values)
 
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from psenet.datasets.checking.overlap import mispairing
 from psenet.datasets.loading.order import Draw
 from psenet.datasets.problems import way_out
 from psenet.datasets.records import Records
-from psenet.datasets.scoring import Counts
+from psenet.datasets.scoring import Counts, score_image
 from psenet.datasets.sources import Reader, Split, open_split
 from psenet.datasets.sources.skipping import Failures
 from psenet.errors import ConfigError, DataError, InputError
@@ -48,6 +49,8 @@ _log = logging.getLogger(__name__)
 
 _EVALUATED: dict[Split, str] = {"val": "Validating", "test": "Testing"}
 _WARNINGS_TO_SHOW = 2
+#: Tuning decodes and matches an image at many settings, which takes about as long as this many matchings.
+_TUNING_MATCHES = 40
 
 
 class TextDetection(Task):
@@ -116,6 +119,7 @@ class TextDetection(Task):
             sample_bytes=sample_bytes(config),
             noun="images",
             size_keys=("data.train.img_size", "data.train.final_img_size"),
+            final_work=(config.data.train.final_crop / config.data.train.img_size) ** 2,
         )
 
     def initial_weights(self, shapes: Mapping[str, Shape], pretrained: SavedModel | None) -> Arrays:
@@ -153,6 +157,17 @@ class TextDetection(Task):
         if evaluation.is_trial:
             return Counts().summary()
         return self._tune(evaluation) if evaluation.name == "tune" else self._score(evaluation, evaluation.name)
+
+    def evaluation_seconds(self, name: str, measure: Callable[[str], float], ranks: int) -> float:
+        """Tuning takes its time over the words that were found. So far there are none, and the labels stand in."""
+        if name != "tune":
+            return measure(name)
+        records, seconds = self._open("val"), []
+        for index in range(0, len(records), -(-len(records) // 4)):
+            words, began = records[index].instances, time.perf_counter()
+            score_image([word.polygon for word in words], words, self._config.test_cfg.protocol)
+            seconds.append(time.perf_counter() - began)
+        return measure("val") + _TUNING_MATCHES * float(np.median(seconds)) * len(records) / ranks
 
     def describe(self, row: Row) -> str:
         if row["event"] == "train":

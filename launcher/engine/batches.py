@@ -29,8 +29,8 @@ class Part(NamedTuple):
     names: list[str]
 
 
-def training_batches(job: Job, group: ProcessGroup) -> Iterator[list[Part]]:
-    """This rank's share of each batch from the job's start on, in the parts that `accumulate` asks for.
+def training_batches(job: Job, group: ProcessGroup, batches: Iterable[list[Draw]] = ()) -> Iterator[list[Part]]:
+    """This rank's share of `batches`, or else of the job's own, in the parts that `accumulate` asks for.
 
     Call this before any of the task's code runs in the rank. Workers then fork from it, which saves each an import of
     Paddle, and inherit no handle. A user's script has run by now, so with one of those they start afresh.
@@ -38,7 +38,7 @@ def training_batches(job: Job, group: ProcessGroup) -> Iterator[list[Part]]:
     positions = range(job.start.batch, job.start.batch + job.last_step - job.start.step)
     passes = _passes(job, group)
     cuts = [_cut(job, group, number, passes) for number in range(passes)]
-    parts = (draws[cut] for draws in job.order.batches(positions) for cut in cuts)
+    parts = (draws[cut] for draws in batches or job.order.batches(positions) for cut in cuts)
     loader = SafeLoader(_items(job, "train"), parts, _collate, job.loading, on_worker_death=group.link.fail)
     pairs = None
     if job.loading.mode == "processes" and not job.names_main:

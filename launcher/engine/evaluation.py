@@ -49,7 +49,8 @@ class Evaluation:
     show: Callable[[Iterable[bytes]], None]
     #: Takes a file's name and a function that writes it, which is called again if the disk fails.
     store: Callable[[str, Callable[[], object]], None]
-    must_stop: Callable[[], bool]
+    #: Takes the share that is done.
+    must_stop: Callable[[float], bool]
     _stopped: bool = False
 
     @functools.cached_property
@@ -62,7 +63,7 @@ class Evaluation:
         self.group.link.enter(Phase(f"evaluating {what}"))
         if self.group.rank == 0 and not self.is_trial:
             self.group.link.send(Evaluating(self.name, done, total))
-        self._stopped = not self.is_trial and self.must_stop()
+        self._stopped = not self.is_trial and self.must_stop(done / max(total, 1))
         return not self._stopped
 
     def gather(self, value: Any) -> list[Any]:

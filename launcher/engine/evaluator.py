@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 class Evaluator:
     def __init__(
-        self, job: Job, group: ProcessGroup, recorder: Recorder, trainer: Trainer, must_stop: Callable[[], bool]
+        self, job: Job, group: ProcessGroup, recorder: Recorder, trainer: Trainer, must_stop: Callable[[float], bool]
     ) -> None:
         self._job, self._group, self._recorder = job, group, recorder
         self._trainer, self._must_stop = trainer, must_stop

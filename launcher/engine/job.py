@@ -8,10 +8,11 @@ from typing import Any
 from psenet.configs.schema.training import TrainConfig
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.loading.plan import LoaderPlan
+from psenet.launcher.engine.budget import Timing
 from psenet.launcher.engine.schedule import EarlyStopping, Position
 from psenet.launcher.engine.seeding import same_everywhere
 from psenet.launcher.engine.task import Plan, Task
-from psenet.launcher.runs.checkpoint import Checkpoint
+from psenet.launcher.runs.checkpoint import Checkpoint, State
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.metrics import Row, read_rows
 
@@ -33,6 +34,8 @@ class Job:
     #: When the time limit ends, as `time.time()`.
     deadline: float | None = None
     stop_after: int | None = None
+    #: If set, the ranks only time the job, for about this long. Until then its length is a stand-in.
+    rehearsal_seconds: float = 0
 
     lineage: list[str] = field(default_factory=list)
     #: Only node 0 knows it. None starts from the initial weights.
@@ -59,6 +62,9 @@ class Job:
         with same_everywhere():
             return self.make_task()
 
+    def first_state(self) -> State:
+        return self.checkpoint.read() if self.checkpoint else State(self.folder.read_initial_weights(), {})
+
     @property
     def is_idle(self) -> bool:
         return self.last_step == self.start.step and not self.owed
@@ -66,11 +72,11 @@ class Job:
     def evaluations_at(self, position: Position, ended_early: bool = False) -> tuple[str, ...]:
         """Those that follow the step which ends at `position`."""
         every = self.options.eval_every
-        if not every or not position.step or position.iter:
+        if not every or not position.step:
             return ()
         if ended_early or not position.steps_left(self.options.epoch):
             return self.plan.final_evaluations
-        return () if position.epoch % every else self.plan.evaluations
+        return () if position.iter or position.epoch % every else self.plan.evaluations
 
     def starting_from(self, checkpoint: Checkpoint | None) -> "Job":
         """With all that is left to do after a checkpoint, which the folder's metrics help to tell."""
@@ -79,8 +85,8 @@ class Job:
             saved = checkpoint.manifest
             start = Position(saved.step, saved.epoch * saved.steps_per_epoch + saved.iter, saved.steps_per_epoch)
             start = start.rescaled(self.order.steps_per_epoch)
-        at_epoch_end = start.step and not start.iter
-        rows, ended_early = self._rows_at(start.step, read_rows(self.folder.metrics) if at_epoch_end else ())
+        at_an_end = start.step and not (start.iter and start.steps_left(self.options.epoch))
+        rows, ended_early = self._rows_at(start.step, read_rows(self.folder.metrics) if at_an_end else ())
         done = {row.get("split") if row.get("event") == "eval" else row.get("event") for row in rows}
         # Each depends on those before it. A checkpoint that came without its history owes none.
         due = self.evaluations_at(start, ended_early) if "train" in done else ()
@@ -91,14 +97,22 @@ class Job:
             self, checkpoint=checkpoint, owed=owed, start=start, last_step=last_step, ended_early=ended_early
         )
 
+    def with_length(self, options: TrainConfig, config: dict[str, Any], make_task: Callable[[], Task]) -> "Job":
+        """What a rehearsal becomes once its length is fitted."""
+        fitted = replace(self, options=options, config=config, make_task=make_task, rehearsal_seconds=0)
+        return fitted.starting_from(self.checkpoint)
+
     def orders(self) -> list[Any]:
         """An attempt's part of the job, as JSON for the other nodes."""
-        return [self.lineage, self.owed, astuple(self.start), self.last_step, self.ended_early]
+        length = [self.options.epoch, self.options.eval_every, self.rehearsal_seconds]
+        return [self.lineage, self.owed, astuple(self.start), self.last_step, self.ended_early, *length]
 
     def with_orders(self, orders: list[Any]) -> "Job":
-        lineage, owed, start, last_step, ended_early = orders
+        lineage, owed, start, last_step, ended_early, epoch, eval_every, rehearsal_seconds = orders
         return replace(
             self,
+            options=replace(self.options, epoch=epoch, eval_every=eval_every),
+            rehearsal_seconds=rehearsal_seconds,
             lineage=lineage,
             owed=tuple(owed),
             start=Position(*start),
@@ -137,6 +151,13 @@ class Outcome:
         if not position.steps_left(job.options.epoch):
             return Outcome(position.step, Ending.FINISHED, idle)
         return Outcome(position.step, Ending.PATIENCE if ended_early else Ending.STOP_AFTER, idle)
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    timing: Timing
+    #: The part of the attempt that was spent on timing. The rest is what any attempt needs to get going.
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ _NOTABLE_SHARE = 0.3
 def train_rank(job: Job, group: ProcessGroup) -> Outcome:
     batches = training_batches(job, group)
     trainer = Trainer(job.new_task(), job.options, job.order.batch_size, group, job.plan.noun)
-    trainer.restore(_first_state(job) if group.rank == 0 else State({}, {}))
+    trainer.restore(job.first_state() if group.rank == 0 else State({}, {}))
     recorder, pace = Recorder(job, group), Pace(job, group)
-    evaluator = Evaluator(job, group, recorder, trainer, pace.must_stop)
+    evaluator = Evaluator(job, group, recorder, trainer, lambda _: pace.must_stop())
 
     position = job.start
     going = evaluator.begin()
@@ -53,10 +53,6 @@ def train_rank(job: Job, group: ProcessGroup) -> Outcome:
     if going:
         return Outcome.at(position, job, evaluator.ended_early)
     return Outcome(position.step, Ending.SIGNAL if any(group.gather(group.link.stop_requested)) else Ending.TIME_LIMIT)
-
-
-def _first_state(job: Job) -> State:
-    return job.checkpoint.read() if job.checkpoint else State(job.folder.read_initial_weights(), {})
 
 
 class Pace:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from psenet.errors import NonFiniteError, PSENetError, RunError, StorageError
-from psenet.launcher.engine.job import Job, Outcome
+from psenet.launcher.engine.job import Job, Outcome, Rehearsed
 from psenet.launcher.runs.checkpoint import Checkpoint
 from psenet.launcher.runtime.link import DeviceMemoryError
 from psenet.launcher.runtime.node import Work
@@ -16,14 +16,14 @@ from psenet.system import files
 _LASTING = (NonFiniteError, StorageError, DeviceMemoryError)
 
 
-def run_job(job: Job, supervisor: Supervisor, leader: Leader, max_restarts: int) -> Outcome:
+def run_job(job: Job, supervisor: Supervisor, leader: Leader, max_restarts: int) -> Any:
+    """Returns rank 0's `Outcome`, or what `rehearse` returns."""
     restarts = 0
     while True:
         work = work_of(job)  # first, so that no node starts in a folder that is no longer the run's
         others = leader.agree(facts_of(job))
         try:
-            outcome: Outcome = supervisor.run(work, others, job.orders())[0]
-            return outcome
+            return supervisor.run(work, others, job.orders())[0]
         except RunError as error:
             if isinstance(error, _LASTING) or supervisor.signals.received or not max_restarts:
                 raise
@@ -62,7 +62,8 @@ def memory_advice(job: Job) -> str:
     return f"Raise train_cfg.accumulate, or lower {keys} or --nprocs."
 
 
-def _train_rank(job: Job, group: Any) -> Outcome:
+def _train_rank(job: Job, group: Any) -> Outcome | Rehearsed | None:
     from psenet.launcher.engine.loop import train_rank  # the parent has no use for the loop's imports
+    from psenet.launcher.engine.rehearsal import rehearse
 
-    return train_rank(job, group)
+    return rehearse(job, group) if job.rehearsal_seconds else train_rank(job, group)

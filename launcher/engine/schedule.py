@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from psenet.configs.schema.training import TrainConfig
+from psenet.datasets.loading.order import batches_in
 from psenet.launcher.runs.best import merit
 from psenet.launcher.runs.metrics import Row
 
@@ -40,14 +41,18 @@ class Position:
         """The same fraction of the run, in epochs of another length."""
         return Position(self.step, self.batch * steps_per_epoch // self.steps_per_epoch, steps_per_epoch)
 
-    def steps_left(self, epochs: int) -> int:
-        return max(0, epochs * self.steps_per_epoch - self.batch)
+    def steps_left(self, epochs: float) -> int:
+        return max(0, batches_in(epochs, self.steps_per_epoch) - self.batch)
+
+    def share_of(self, epochs: float) -> float:
+        """How much of a run is done."""
+        return self.batch / batches_in(epochs, self.steps_per_epoch)
 
 
 def learning_rate(config: TrainConfig, position: Position) -> float:
     """Of the step that starts at `position`."""
     if isinstance(config.schedule, str):
-        decay = _DECAYS[config.schedule](position.batch / (config.epoch * position.steps_per_epoch))
+        decay = _DECAYS[config.schedule](position.share_of(config.epoch))
     else:
         decay = 0.1 ** sum(position.epoch >= epoch for epoch in config.schedule)
     warmth = min(1.0, (position.step + 1) / config.warmup_steps) if config.warmup_steps else 1.0

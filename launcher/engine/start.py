@@ -59,6 +59,12 @@ class Destination:
             return self.resume.resolve() == self.folder.path.resolve()
         return self.resume
 
+    @property
+    def continues_a_run(self) -> bool:
+        """One that has stored its config, in its inputs or in a checkpoint."""
+        origin = RunFolder(self.resume) if isinstance(self.resume, Path) else self.folder
+        return bool(self.resume) and ((origin.path / INPUTS).exists() or origin.holds_checkpoint())
+
     def check(self) -> None:
         """What needs no lock, and so can come before the save folder is made."""
         if self.overwrite and self.in_place:
@@ -178,8 +184,8 @@ def open_run(task: Task, job: Job, destination: Destination, origin: Found | Non
         _start_fresh(task, job, shapes)
     job = replace(job, lineage=checkpoint.manifest.lineage if checkpoint else [uuid.uuid4().hex])
     job = job.starting_from(checkpoint)
-    if checkpoint:
-        _announce_resume(job, checkpoint.manifest, changes)
+    if not job.rehearsal_seconds:  # else its length is not known yet
+        announce_resume(job, changes)
     if checkpoint and not job.is_idle and isinstance(origin, Checkpoint) and job.folder.owns(origin.folder):
         _keep_if_changed(job, checkpoint, changes)
     return job
@@ -307,21 +313,23 @@ def _manifest_of_original(found: OriginalCheckpoint, job: Job) -> Manifest:
     )
 
 
-def _announce_resume(job: Job, saved: Manifest, changes: Changes) -> None:
-    start, options = job.start, job.options
+def announce_resume(job: Job, changes: Changes) -> None:
+    if not job.checkpoint:
+        return
+    start, options, saved = job.start, job.options, job.checkpoint.manifest
     changed = [f"{key} from {old!r} to {new!r}" for key, (old, new) in changes.values.items()]
     changed += ["the training data"] * (saved.data_fingerprint != job.plan.fingerprint)
     notices = []
     if goes_on := start.steps_left(options.epoch) and not job.ended_early:
         notices.append(
             f"Resuming after step {start.step}, in epoch {start.epoch + 1} of {options.epoch}, "
-            f"{start.batch / (options.epoch * start.steps_per_epoch):.1%} through the schedule, "
+            f"{start.share_of(options.epoch):.1%} through the schedule, "
             f"at a rate of {learning_rate(options, start):.3g}."
         )
     if changed:
         notices.append(f"Changed since the checkpoint: {'; '.join(changed)}.")
     if changed and job.is_idle:
-        setting = "patience=None" if job.ended_early else f"epoch={2 * max(options.epoch, start.epoch)}"
+        setting = "patience=None" if job.ended_early else f"epoch={math.ceil(2 * max(options.epoch, start.epoch))}"
         remedy = "" if goes_on else f" To train on with it, repeat this command with, say, -o train_cfg.{setting}."
         notices.append(f"No step is left, so none of that is used or stored.{remedy}")
     if notices:
@@ -340,7 +348,7 @@ def _require_room(job: Job, shapes: dict[str, Shape], epochs_done: int) -> None:
     options, folder = job.options, job.folder
     copies = 1 + (bool(options.momentum) if options.optimizer == "SGD" else 2) + bool(options.ema)
     generations = max(1, KEPT_GENERATIONS + 1 - len(folder.steps()))
-    coming = range(max(epochs_done, options.epoch - LAST_EPOCHS) + 1, options.epoch + 1)
+    coming = range(max(epochs_done, int(options.epoch) - LAST_EPOCHS) + 1, int(options.epoch) + 1)
     kept = sum(keeps_weights_of(epoch, options.epoch) for epoch in coming) + bool(job.val_fingerprint)
     weights = 4 * sum(math.prod(shape) for shape in shapes.values())
     try:

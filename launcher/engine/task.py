@@ -2,7 +2,7 @@
 
 import abc
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,8 @@ class Plan:
     sample_bytes: int = 2**20
     noun: str = "samples"
     size_keys: tuple[str, ...] = ()
+    #: About how many times as much work a step is in the last tenth of a run.
+    final_work: float = 1
 
 
 class Task(abc.ABC):
@@ -131,6 +133,10 @@ class Task(abc.ABC):
     def validate(self, evaluation: Evaluation) -> Row | None:
         """Do this rank's share of an evaluation. Rank 0 returns the values for `metrics.jsonl`."""
         return evaluation.average(self.evaluate)
+
+    def evaluation_seconds(self, name: str, measure: Callable[[str], float], ranks: int) -> float:
+        """What an evaluation will take, for a budget. `measure` times one with a model that has hardly trained."""
+        return measure(name)
 
     def describe(self, row: Row) -> str:
         """The task's part of the log line about a row of `metrics.jsonl`."""

@@ -130,7 +130,9 @@ def _read_manifest(run: Run, folder: RunFolder) -> None:
         return
     saved = parse_manifest(content, path)
     run.config, run.step = dict(flat_config(saved.config)), max(run.step, saved.step)
-    run.last_step = saved.step + (saved.config["train_cfg"]["epoch"] - saved.epoch) * saved.steps_per_epoch - saved.iter
+    run.last_step = (
+        saved.step + round((saved.config["train_cfg"]["epoch"] - saved.epoch) * saved.steps_per_epoch) - saved.iter
+    )
 
 
 def _read_metric(run: Run, folder: RunFolder) -> None:

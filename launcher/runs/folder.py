@@ -42,7 +42,7 @@ KEPT_GENERATIONS = 2
 LAST_EPOCHS = 100
 
 
-def keeps_weights_of(epoch: int, epochs: int) -> bool:
+def keeps_weights_of(epoch: int, epochs: float) -> bool:
     return epoch % 10 == 0 and epoch > max(0, epochs - LAST_EPOCHS)
 
 
@@ -87,6 +87,11 @@ class RunFolder:
     def initial_weights(self) -> Path:
         """Pretrained weights on their way from the parent to rank 0. They stay until the first checkpoint."""
         return self.generations / "initial.pdparams"
+
+    @property
+    def scratch(self) -> Path:
+        """Where a run saves while it is only being timed."""
+        return self.path / f".timing{files.PARTIAL}"
 
     def steps(self) -> list[Path]:
         """The generations that psenet wrote, oldest first."""
