@@ -10,6 +10,7 @@ import re
 import tempfile
 import traceback
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -162,6 +163,7 @@ class _Stage:
 
     def _yaml(self, path: Path, text: str, children: tuple[Path, ...]) -> str:
         try:
+            text = _without_tabs(path, text)
             values, tree = parse_yaml(text), yaml.compose(text, _YamlLoader)
         except yaml.YAMLError as error:
             mark, reason = getattr(error, "problem_mark", None), getattr(error, "problem", error)
@@ -173,6 +175,21 @@ class _Stage:
         bases = self._bases(values.pop("_base_", []), path, places.get("_base_", str(path)), children)
         self.places.update(places)
         return f"import datetime\nfrom math import inf, nan\n_base_ = {bases!r}\nglobals().update({values!r})"
+
+
+def _without_tabs(path: Path, text: str) -> str:
+    """Editors indent and align with tabs, which PyYAML refuses. Those in quotes stay."""
+    with suppress(yaml.YAMLError):
+        if "\t" not in text or parse_yaml(text):
+            return text
+    tabbed, spaced = (re.search(rf"^{start}[ \t]*[^\s#]", text, re.MULTILINE) for start in (r" *\t", " "))
+    if tabbed and spaced and path.suffix.lower() != ".json":
+        line = text.count("\n", 0, tabbed.start()) + 1
+        raise ConfigError(
+            f"{path}:{line}: this line is indented with a tab in a file that is indented with spaces, "
+            "so its depth is unclear. Replace the tab with spaces."
+        )
+    return re.sub(r"""("[^"\n]*"|'[^'\n]*')|\t""", lambda match: match[1] or "  ", text)
 
 
 def _read_text(path: Path) -> str:

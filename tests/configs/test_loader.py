@@ -56,6 +56,22 @@ def test_bases_chain_through_python_yaml_and_recipes(tmp_path):
     assert Path(config.test_cfg.result_path) == tmp_path.resolve() / "r.zip"
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.yaml", "_base_: quickstart\ndata:\n\ttrain:\n\t\tlimit: 9\ntest_cfg:\n\tresult_path: 'a\tb'"),
+        ("c.yaml", "_base_:\tquickstart\t\n\t\ndata: {train: {limit:\t9}}\t# few\ntest_cfg:\n  result_path: 'a\tb'"),
+        (
+            "c.json",
+            '{\n\t"_base_": "quickstart",\n "data": {"train": {"limit": 9}}, "test_cfg": {"result_path": "a\\tb"}}',
+        ),
+    ],
+)
+def test_tabs_may_indent_and_align(tmp_path, name, text):
+    config = psenet.load_config(write(tmp_path, name, text))
+    assert (config.data.train.limit, config.test_cfg.result_path) == (9, "a\tb")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
 @pytest.mark.parametrize(
     ("name", "text"),
@@ -124,6 +140,7 @@ def test_a_bad_override_is_named_with_its_remedy(override, message):
         ("c.py", "", "model is missing"),
         ("c.yaml", "_base_: quickstart\ndata:\n  batch_size: big", "c.yaml:3: data.batch_size is 'big'"),
         ("c.yaml", "a: 1\n b: 2", "c.yaml:2: this is not valid YAML"),
+        ("c.yaml", "data:\n  train:\n\tlimit: 2", "c.yaml:3: this line is indented with a tab"),
         ("c.yaml", "", "c.yaml:1: found None"),
         ("c.txt", "", "must end in .py or .yaml"),
     ],
