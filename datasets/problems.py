@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from psenet.errors import DataError
-from psenet.system.logs import one_line
+from psenet.system.logs import counted, one_line
 
 T = TypeVar("T")
 
@@ -50,8 +50,9 @@ def way_out(key: str) -> str:
     return f"`psenet check` lists every problem, and -o {key}.on_error=skip goes on without such images."
 
 
+def bad_share(bad: int, total: int) -> str:
+    return f"{bad:,} of {counted(total, 'record')} {'is' if bad == 1 else 'are'} bad"
+
+
 def giving_up(key: str, bad: int, total: int, example: object) -> str:
-    return (
-        f"{key}: {bad:,} of {total:,} records are bad, which is too many to skip. "
-        f"`psenet check` lists them all. One is {example}"
-    )
+    return f"{key}: {bad_share(bad, total)}, which is too many to skip. `psenet check` lists them all. One is {example}"

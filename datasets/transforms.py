@@ -20,6 +20,7 @@ from psenet.datasets.limits import MAX_COORDINATE
 from psenet.datasets.records import Instance, Record
 from psenet.datasets.sources.custom import import_class
 from psenet.errors import ConfigError
+from psenet.system.logs import counted
 from psenet.system.user_code import import_function
 
 Affine = NDArray[np.float64]
@@ -109,7 +110,8 @@ def _apply_transform(name: str, record: Record, rng: np.random.Generator) -> Rec
     flags = _ignore_flags(given, [word.ignore for word in record.instances], polygons)
     if flags is None:
         raise ConfigError(
-            f"{place} {len(polygons)} polygons for {len(given)}, and there is no telling which of them are ignored "
+            f"{place} {counted(len(polygons), 'polygon')} for {len(given)}, "
+            "and there is no telling which of them are ignored "
             "words. Return one for each that it is given, in the same order, with None for one to drop."
         )
     words = tuple(Instance(shape, flag) for shape, flag in zip(shapes, flags, strict=True) if shape is not None)

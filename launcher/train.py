@@ -56,7 +56,7 @@ from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.system import files, processes
 from psenet.system.locks import locked
-from psenet.system.logs import messages_to
+from psenet.system.logs import counted, messages_to
 
 _log = logging.getLogger(__name__)
 
@@ -377,7 +377,7 @@ def _require_same_data(task: Task, job: Job, origin: Checkpoint, changed: Change
     ):
         raise DataChangedError(
             f'{type(task).__name__}.build_dataset("train") has changed since the checkpoint, in its length (now '
-            f"{job.plan.length:,} items) or in a sample of its items. "
+            f"{counted(job.plan.length, 'item')}) or in a sample of its items. "
             "Put the earlier data back, or resume with --reload-data."
         )
 
@@ -427,7 +427,7 @@ def _conclude(outcome: Outcome, folder: str, signal: str) -> None:
         _log.info(f"Stopped by {ending.value} {saved}")
     elif outcome.idle:
         key = "train_cfg.patience" if ending is Ending.PATIENCE else "train_cfg.epoch"
-        _log.info(f"This run has already finished, after {step} steps. To go on, raise {key}.")
+        _log.info(f"This run has already finished, after {counted(step, 'step')}. To go on, raise {key}.")
     else:
         why = ", early, with no new best for as long as train_cfg.patience allows" * (ending is Ending.PATIENCE)
-        _log.info(f"Finished after {step} steps{why}. The run is in {folder}.")
+        _log.info(f"Finished after {counted(step, 'step')}{why}. The run is in {folder}.")

@@ -132,7 +132,7 @@ def checkout(tmp_path):
 
 def test_a_checkout_without_links_runs(checkout, python):
     output = python(checkout / "dist_train.py", "quickstart", "-o", "data.train.limit=1", env={"PYTHONPATH": ""})
-    assert "only 1 images" in output.finish(2)
+    assert "only 1 image," in output.finish(2)
 
 
 def test_the_wheel_holds_every_source_file_and_trains(checkout, python, tmp_path):

@@ -9,7 +9,7 @@ from psenet.configs.schema.data import HOLDOUT, DataConfig, Section
 from psenet.datasets.checking.overlap import Duplicates, mispairing
 from psenet.datasets.checking.report import Findings, SplitReport, examine
 from psenet.datasets.formats import FORMATS
-from psenet.datasets.problems import Problem, too_many
+from psenet.datasets.problems import Problem, bad_share, too_many
 from psenet.datasets.records import Records
 from psenet.datasets.sources import SPLITS, Split, open_source, select_split
 from psenet.errors import InputError
@@ -86,7 +86,7 @@ def _allow_skipping(report: SplitReport) -> None:
     count = len({problem.record(per_image) for problem in bad})
     total = max(report.images, count)
     if too_many(count, total) or not report.images:
-        message = f"{count:,} of {total:,} records are bad, which is too many to skip. Mend them."
+        message = f"{bad_share(count, total)}, which is too many to skip. Mend them."
         report.problems.append(Problem(report.key, None, message))
     else:
         report.problems = [replace(problem, fatal=False) for problem in report.problems]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from psenet.datasets.checking.report import Findings, SplitReport
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Records
+from psenet.system.logs import counted
 
 #: In grey levels. Saving an image again moves its thumbnail by less, and another word on it by more.
 _TOLERANCE = 5
@@ -37,8 +38,9 @@ def mispairing(records: Records, train: Records, key: str) -> Problem | None:
     if not (wrong := [index for index, same in agrees.items() if not same]):
         return None
     message = (
-        f"{len(wrong):,} of its {len(records):,} images, such as {records.image_file(wrong[0])}, are files that "
-        f"training uses with other labels. Give this split's own images with -o {key}.images=DIR."
+        f"{len(wrong):,} of its {counted(len(records), 'image')}, such as {records.image_file(wrong[0])}, "
+        f"{'is a file' if len(wrong) == 1 else 'are files'} that training uses with other labels. "
+        f"Give this split's own images with -o {key}.images=DIR."
     )
     return Problem(key, None, message)
 

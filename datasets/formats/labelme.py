@@ -22,6 +22,7 @@ from psenet.datasets.formats.labels import (
 from psenet.datasets.formats.text import read_text
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
+from psenet.system.logs import counted
 
 _recognises = has_key("shapes", "imagePath", "imageData")
 #: Points and lines have no area. They are kept as they are, for the checker to report.
@@ -51,7 +52,8 @@ def _outline(points: NDArray[np.float32], kind: object) -> NDArray[np.float32]:
         return to_polygon((points[0] + np.linalg.norm(points[1] - points[0]) * _CIRCLE).ravel().tolist())
     if kind in _OUTLINES or (kind == "rectangle" and len(points) == 4):
         return points
-    raise LabelError(f"expected a polygon, a rectangle or a circle, found {shown(kind)} with {len(points)} points")
+    found = f"{shown(kind)} with {counted(len(points), 'point')}"
+    raise LabelError(f"expected a polygon, a rectangle or a circle, found {found}")
 
 
 FORMAT = Format(

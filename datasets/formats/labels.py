@@ -13,6 +13,7 @@ from psenet.datasets.limits import MAX_COORDINATE, MAX_INSTANCES, MAX_POINTS
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
 from psenet.errors import DataError
+from psenet.system.logs import counted
 
 #: The transcription of text that is neither trained on nor scored.
 IGNORED_TEXT = "###"
@@ -89,7 +90,7 @@ def gather(image: str, words: Iterable[Instance | Problem], file: File, line: in
 def to_polygon(coordinates: Sequence[float]) -> NDArray[np.float32]:
     """x1, y1, x2, y2, ... as (points, 2)."""
     if not coordinates or len(coordinates) % 2:
-        raise LabelError(f"expected x and y for each point, found {len(coordinates)} coordinates")
+        raise LabelError(f"expected x and y for each point, found {counted(len(coordinates), 'coordinate')}")
     if len(coordinates) > 2 * MAX_POINTS:
         raise LabelError(f"expected at most {MAX_POINTS:,} points, found {len(coordinates) // 2:,}")
     for value in coordinates:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from psenet.system.logs import counted
+
 _SHUFFLING, _SAMPLING, _WEIGHTING, _REPLACING = range(4)  # keep the random streams apart
 #: The share of a run's batches that count as its final ones, whose samples a task may make differently.
 FINAL_SHARE = 0.1
@@ -63,8 +65,9 @@ class SampleOrder:
         """What to tell the user if there is not even one batch."""
         if self.steps_per_epoch:
             return None
+        some = counted(self.samples, noun.removesuffix("s"))
         return (
-            f"data.batch_size is {self.batch_size}, but the training data has only {self.samples} {noun}, which is "
+            f"data.batch_size is {self.batch_size}, but the training data has only {some}, which is "
             f"less than one batch. Add {noun}, or set -o data.batch_size={max(self.samples, 1)}."
         )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from psenet.system import shared_memory
+from psenet.system.logs import counted
 from psenet.system.machine import usable_cores
 
 #: Paddle keeps this many batches in flight for each worker.
@@ -51,10 +52,8 @@ def plan_loading(
         workers = max(1, min(_MOST_WORKERS, cores - 1 if on_gpu else cores // 4))
         if machine.platform in _PLATFORMS:
             workers = max(workers, min(2, cores))  # a thread costs next to nothing
-        reason = (
-            f"auto: {machine.cores} usable cores for {ranks} {'GPU' if on_gpu else 'CPU'} "
-            f"{'rank' if ranks == 1 else 'ranks'}"
-        )
+        rank = "GPU rank" if on_gpu else "CPU rank"
+        reason = f"auto: {counted(machine.cores, 'usable core')} for {counted(ranks, rank)}"
     else:
         workers, reason = num_workers, f"num_workers={num_workers}"
 

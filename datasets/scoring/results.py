@@ -23,6 +23,7 @@ from psenet.datasets.scoring.protocols import Counts, score_image
 from psenet.datasets.sources.location import find_label_folder, unread_subfolders
 from psenet.datasets.sources.pack import Pack, is_pack
 from psenet.errors import DataError
+from psenet.system.logs import counted
 
 _NAMES_TO_SHOW = 3
 #: In bytes, on the common file systems.
@@ -105,13 +106,13 @@ def _parse_detection(line: str) -> NDArray[np.float32]:
         fields.pop()
     coordinates = leading_numbers(fields)
     if len(coordinates) < max(len(fields), 6) or len(coordinates) % 2:
-        raise LabelError(f"expected x,y for 3 points or more, found {len(coordinates)} coordinates")
+        raise LabelError(f"expected x,y for 3 points or more, found {counted(len(coordinates), 'coordinate')}")
     return to_polygon(coordinates)
 
 
 def _missing_notice(missing: Sequence[str], total: int) -> str:
     shown = ", ".join(missing[:_NAMES_TO_SHOW]) + (", ..." if len(missing) > _NAMES_TO_SHOW else "")
-    return f"No result file for {len(missing):,} of {total:,} images ({shown}): counted as no detections."
+    return f"No result file for {len(missing):,} of {counted(total, 'image')} ({shown}): counted as no detections."
 
 
 def read_ground_truth(path: Path, format_name: str | None) -> tuple[Truth, list[str]]:

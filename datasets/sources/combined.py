@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from psenet.datasets.records import Entry, Records
 from psenet.errors import DataError
+from psenet.system.logs import counted
 
 
 class Selection(Records):
@@ -120,7 +121,7 @@ class Mix(Records):
 
     def describe(self) -> str:
         parts = (f"{part.describe()}{f', with weight {weight:g}' * (weight != 1)}" for part, weight in self._parts)
-        return f"{len(self):,} images from several sources: {'; '.join(parts)}"
+        return f"{counted(len(self), 'image')} from several sources: {'; '.join(parts)}"
 
     def fingerprint(self) -> str:
         return hashlib.sha256(" ".join(records.fingerprint() for records, _ in self._parts).encode()).hexdigest()

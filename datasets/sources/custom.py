@@ -18,6 +18,7 @@ from psenet.datasets.limits import MAX_COORDINATE, MAX_INSTANCES, MAX_PIXELS, MA
 from psenet.datasets.loading.handles import InstancePerThread, sharing_lmdb
 from psenet.datasets.records import Entry, Instance, Records
 from psenet.errors import ConfigError, DataError, PSENetError
+from psenet.system.logs import counted
 from psenet.system.user_code import check_arguments, describe_exception, import_name
 
 
@@ -68,7 +69,7 @@ class _CustomRecords(Records):
         return f"{self.format}[{index}]"
 
     def describe(self) -> str:
-        return f"{self._length:,} images from {self.format}"
+        return f"{counted(self._length, 'image')} from {self.format}"
 
     def fingerprint(self) -> str:
         """Reading every item could take hours, so this sees only the class and its length."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psenet.datasets.records import Entry, Instance, Records
+from psenet.system.logs import counted
 
 SIDE = 256
 DEFAULT_LENGTHS = {"train": 2000, "val": 64, "test": 128}
@@ -46,7 +47,7 @@ class GeneratedText(Records):
         return f"{self._split}_{self._indices[index]}"
 
     def describe(self) -> str:
-        return f"{len(self):,} generated images ({self._split} split)"
+        return f"{counted(len(self), 'generated image')} ({self._split} split)"
 
     def fingerprint(self) -> str:
         return hashlib.sha256(f"GeneratedText {self._split} {len(self)}".encode()).hexdigest()

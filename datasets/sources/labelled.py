@@ -16,6 +16,7 @@ from psenet.datasets.records import Entry, Records
 from psenet.datasets.sources.index import IndexWriter, LabelIndex, Labels, cached_index, stamp_folders, stamp_labels
 from psenet.datasets.sources.location import Location
 from psenet.errors import DataError
+from psenet.system.logs import counted
 
 #: "list" is the checker's: it stops for nothing, and keeps the sound words of an image that has broken ones.
 OnError = Literal["raise", "skip", "list"]
@@ -58,8 +59,9 @@ class LabelledImages(Records):
         return Path(self.images, self.name(index))
 
     def describe(self) -> str:
-        where = "beside them" if self.labels == self.images else f"in {self.labels}"
-        line = f"{len(self):,} images in {self.images}, with {FORMATS[self.format].title} labels {where}"
+        beside = "beside it" if len(self) == 1 else "beside them"
+        where = beside if self.labels == self.images else f"in {self.labels}"
+        line = f"{counted(len(self), 'image')} in {self.images}, with {FORMATS[self.format].title} labels {where}"
         counts = {"with no labels": self._summary["unlabelled"], "bad": self._summary["skipped"]}
         left_out = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count > 0)
         return f"{line} (left out: {left_out})" if left_out else line

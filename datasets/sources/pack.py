@@ -16,6 +16,7 @@ from psenet.datasets.sources.index import Labels
 from psenet.datasets.sources.skipping import Failures, describe_failure
 from psenet.errors import DataError, StorageError
 from psenet.system.files import replacing
+from psenet.system.logs import counted
 
 FORMAT_VERSION = 1
 
@@ -54,7 +55,7 @@ class Pack(Records):
         return self._labels(index)[1].name
 
     def describe(self) -> str:
-        return f"{len(self):,} images in the pack {self._path}"
+        return f"{counted(len(self), 'image')} in the pack {self._path}"
 
     def fingerprint(self) -> str:
         return self.digest if self._exif is None else hashlib.sha256(f"{self.digest} {self._exif}".encode()).hexdigest()

@@ -22,6 +22,7 @@ from psenet.datasets.sources.index import LabelIndex
 from psenet.datasets.sources.labelled import LabelledImages, OnError
 from psenet.datasets.sources.pack import Pack
 from psenet.errors import DataChangedError, DataError
+from psenet.system.logs import counted
 
 _log = logging.getLogger(__name__)
 
@@ -158,7 +159,8 @@ class Snapshot:
         if gone := [path for path in map(stored.image_file, range(len(stored))) if not path.exists()]:
             option = {"data.train": "--data PATH", "data.val": "--val PATH"}.get(key, f"-o {key}.path=PATH")
             raise DataError(
-                f"{key}: {len(gone):,} of the run's {len(stored):,} images are gone, such as {gone[0]}. "
+                f"{key}: {len(gone):,} of the run's {counted(len(stored), 'image')} "
+                f"{'is' if len(gone) == 1 else 'are'} gone, such as {gone[0]}. "
                 f"If the data has moved, give its new place with {option if source.path else f'-o {key}.root=DIR'}. "
                 f"Otherwise put them back{', or go on without them with --reload-data' * (len(gone) < len(stored))}."
             )
@@ -198,7 +200,7 @@ def _differences(before: LabelledImages, now: LabelledImages) -> str:
         "edited": [name for name in new if old.get(name, new[name]) != new[name]],
     }
     parts = [
-        f"{len(names):,} image{'s' * (len(names) > 1)} {kind} "
+        f"{counted(len(names), 'image')} {kind} "
         f"({', '.join(names[:_NAMES_TO_SHOW])}{', ...' * (len(names) > _NAMES_TO_SHOW)})"
         for kind, names in kinds.items()
         if names

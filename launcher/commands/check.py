@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from psenet.errors import ConfigError, InputError
 from psenet.launcher.commands import options
 from psenet.launcher.commands.output import notify, show, with_progress
-from psenet.system.logs import one_line
+from psenet.system.logs import counted, one_line
 
 if TYPE_CHECKING:
     from psenet.configs.schema import Config
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
             drawn = draw_samples(
                 train, replace(config, data=replace(data, train=section)), arguments.draw, arguments.samples
             )
-            notify(f"Drew {drawn:,} samples in {arguments.draw}: words are green, and ignored text is red.")
+            notify(f"Drew {counted(drawn, 'sample')} in {arguments.draw}: words are green, and ignored text is red.")
     (_print_json if arguments.json else _print_text)(reports)
     return InputError.exit_code if any(problem.fatal for report in reports for problem in report.problems) else 0
 
@@ -85,8 +85,8 @@ def _print_text(reports: "list[SplitReport]") -> None:
             continue
         summary = report.summary()
         show(f"{report.key}: {report.records.describe()}")
-        counts = "  {instances:,} words, {ignored:,} of them ignored; images with none usable: {images_without_text:,}"
-        show(counts.format(**summary))
+        words = f"{counted(report.instances, 'word')}, {report.ignored:,} of them ignored"
+        show(f"  {words}; images with none usable: {report.without_text:,}")
         if summary["text_height"]:
             own, scaled = (" / ".join(map(str, summary[key])) for key in ("text_height", "scaled_text_height"))
             show(f"  text height (5% / median / 95%): {own} pixels, or {scaled} at short_size={report.short_size}")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
-from psenet.system.logs import printable
+from psenet.system.logs import counted, printable
 
 T = TypeVar("T")
 
@@ -31,4 +31,5 @@ def with_progress(items: Sequence[T], description: str) -> Generator[T, None, No
 
 
 def describe_scores(scores: dict[str, Any]) -> str:
-    return "{images} images: precision {precision:.4f}, recall {recall:.4f}, hmean {hmean:.4f}".format(**scores)
+    figures = "precision {precision:.4f}, recall {recall:.4f}, hmean {hmean:.4f}".format(**scores)
+    return f"{counted(scores['images'], 'image')}: {figures}"

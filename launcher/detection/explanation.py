@@ -15,6 +15,7 @@ from psenet.configs.schema import TestConfig
 from psenet.datasets.scoring.protocols import MIN_IOU
 from psenet.launcher.detection.evidence import NEAR_ZERO, Evidence
 from psenet.launcher.detection.tally import Tally
+from psenet.system.logs import counted
 
 #: A threshold is to blame if lifting it finds this share of the words.
 _RECOVERED = 0.2
@@ -30,14 +31,15 @@ def explain(tally: Tally, config: TestConfig) -> str | None:
     if counts.hmean >= NEAR_ZERO:
         return None
     if not counts.ground_truth and tally.ignored:
+        which = "the one label is" if tally.ignored == 1 else f"all {tally.ignored:,} labels are"
         cause = (
-            f"all {tally.ignored:,} labels are ignored, so there is nothing to find. Labels are ignored if their "
+            f"{which} ignored, so there is nothing to find. Labels are ignored if their "
             "text is ### or their format flags them: give the words any other text."
         )
     elif not counts.ground_truth:
         cause = "the images have no labels, so there is nothing to find. Check the labels with `psenet check`."
     elif not sample:
-        cause = f"there are {counts.detections:,} detections for {counts.ground_truth:,} words. {_LOOK}"
+        cause = f"it made {counted(counts.detections, 'detection')} for {counted(counts.ground_truth, 'word')}. {_LOOK}"
     else:
         cause = _no_text(sample) or _dropped(sample, config) or _misplaced(sample)
         cause = f"in the {len(sample)} images examined, {cause}" if len(sample) > 1 else f"in one image, {cause}"
@@ -62,8 +64,8 @@ def _no_text(sample: Sequence[Evidence]) -> str | None:
 def _dropped(sample: Sequence[Evidence], config: TestConfig) -> str | None:
     seeds, large = sum(image.seeds for image in sample), sum(image.large_seeds for image in sample)
     kept, best = sum(image.detections for image in sample), max(image.best_score for image in sample)
-    by_area = f"test_cfg.min_area={config.min_area:g} drops {seeds - large:,} of {seeds:,} seeds"
-    by_score = f"test_cfg.min_score={config.min_score:g} drops {large - kept:,} of {large:,} instances"
+    by_area = f"test_cfg.min_area={config.min_area:g} drops {seeds - large:,} of {counted(seeds, 'seed')}"
+    by_score = f"test_cfg.min_score={config.min_score:g} drops {large - kept:,} of {counted(large, 'instance')}"
     if large and not kept:
         by_score += f" (the best scores {best:.3f})"
 
@@ -79,12 +81,15 @@ def _dropped(sample: Sequence[Evidence], config: TestConfig) -> str | None:
 def _misplaced(sample: Sequence[Evidence]) -> str:
     detections = sum(image.detections for image in sample)
     if not any(image.counted for image in sample):
+        if detections == 1:
+            return f"the one detection lies on ignored text, where it does not count. {_LOOK}"
         return f"all {detections:,} detections lie on ignored text, where they do not count. {_LOOK}"
     if rule := _regular_miss(sample):
         return f"{rule} {_LOOK}"
+    words = counted(sum(image.words for image in sample), "word")
     return (
-        f"the {detections:,} detections miss the {sum(image.words for image in sample):,} words in no regular way. "
-        f"The model needs more training on such images, or the labels belong to other images. {_LOOK}"
+        f"the {counted(detections, 'detection')} {'misses' if detections == 1 else 'miss'} the {words} in no "
+        f"regular way. The model needs more training on such images, or the labels belong to other images. {_LOOK}"
     )
 
 

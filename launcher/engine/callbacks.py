@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from psenet.launcher.runs.metrics import Row
 from psenet.launcher.runtime.signals import StopSignals
+from psenet.system.logs import counted
 from psenet.system.user_code import format_exception, import_function
 
 _log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ class Callbacks:
             if self._rows.qsize() < left and not self._signals.received:
                 left, moved_at = self._rows.qsize(), time.monotonic()
             if time.monotonic() - moved_at > (2 if self._signals.received else _PATIENCE_SECONDS):
-                _log.warning(f"Not waiting for train_cfg.callbacks, which are {self._rows.qsize()} rows behind.")
+                rows = counted(self._rows.qsize(), "row")
+                _log.warning(f"Not waiting for train_cfg.callbacks, which are {rows} behind.")
                 return
 
     def add(self, row: Row) -> None:

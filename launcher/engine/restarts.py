@@ -11,6 +11,7 @@ from psenet.launcher.runtime.node import Work
 from psenet.launcher.runtime.rendezvous import Facts, Leader
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.system import files
+from psenet.system.logs import counted
 
 #: These would only happen again.
 _LASTING = (NonFiniteError, StorageError, DeviceMemoryError)
@@ -36,7 +37,7 @@ def run_job(job: Job, supervisor: Supervisor, leader: Leader, max_restarts: int)
                 restarts = 0
             if restarts == max_restarts:
                 raise RunError(
-                    f"Giving up after {max_restarts} restarts without progress (--max-restarts).\n{error}"
+                    f"Giving up after {counted(max_restarts, 'restart')} without progress (--max-restarts).\n{error}"
                 ) from None
             restarts += 1
             leader.say(f"{error}\nRestarting from step {job.start.step} (restart {restarts} of {max_restarts}).")

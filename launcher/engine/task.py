@@ -20,6 +20,7 @@ from psenet.launcher.runs.inputs import as_stored
 from psenet.launcher.runs.metrics import Row, task_values
 from psenet.launcher.runs.saved_model import SavedModel
 from psenet.models.weights.fitting import Shape, fit_weights
+from psenet.system.logs import counted
 from psenet.system.user_code import check_arguments, import_subclass
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ class Task(abc.ABC):
         (train, fingerprint), (val, val_fingerprint) = self._inspect("train"), self._inspect("val")
         if train is None:
             raise ConfigError(f'{type(self).__name__}.build_dataset("train") returned None. Return the training set.')
-        _log.info(f"Training on {train:,} samples" + (f", and validating on {val:,}." if val else "."))
+        _log.info(f"Training on {counted(train, 'sample')}" + (f", and validating on {val:,}." if val else "."))
         evaluations = ("val",) if val else ()
         return Plan(
             length=train,

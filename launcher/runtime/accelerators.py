@@ -10,6 +10,7 @@ from typing import Any
 from psenet.errors import ConfigError
 from psenet.launcher.runtime.cluster import ONE_MACHINE, Cluster
 from psenet.launcher.runtime.environment import import_paddle, keep_freed_memory, requested_threads, warnings_passed_on
+from psenet.system.logs import counted
 from psenet.system.machine import usable_cores
 
 _ONE_RANK_ONLY = {
@@ -247,7 +248,8 @@ def place(
         raise ConfigError(f"--nnodes is {cluster.nodes}, but {_ONE_RANK_ONLY[platform]}")
     if cluster.one_rank_each:
         if nprocs not in (None, 1, cluster.nodes, cluster.on_this_machine):
-            raise ConfigError(f"--nprocs is {nprocs}, but {cluster.name} started {cluster.nodes} ranks. Leave it out.")
+            started = counted(cluster.nodes, "rank")
+            raise ConfigError(f"--nprocs is {nprocs}, but {cluster.name} started {started}. Leave it out.")
         nprocs = 1
     visible = count_devices() if visible is None else visible
     kind = _choose(device, visible)

@@ -24,6 +24,11 @@ def one_line(text: object) -> str:
     return printable(str(text).replace("\n", r"\n"))
 
 
+def counted(number: int, noun: str) -> str:
+    """As in "1 image" and "1,200 images"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def fill_closed_streams() -> None:
     """Put the null device in the place of each standard stream that the process was started without.
 

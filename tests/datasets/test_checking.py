@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -30,6 +31,18 @@ def test_clean_labels_are_counted_and_nothing_is_written_beside_them(tmp_path, c
     assert (code, problems, snapshot(tmp_path)) == (0, {}, before)
     assert [report[key] for key in ("format", "images", "instances", "ignored")] == ["icdar2015", 3, 6, 3]
     assert report["text_height"] == [20, 20, 20]
+
+
+def test_one_of_a_thing_is_singular(tmp_path, capsys):
+    write_image(tmp_path / "a.png")
+    (tmp_path / "gt_a.txt").write_text("1,1,30,1,30,20,1,20,EXIT")
+    assert main(["check", TINY, "--data", str(tmp_path), "--draw", str(tmp_path / "out"), "--samples", "1"]) == 2
+    assert main(["pack", str(tmp_path), str(tmp_path / "a.lmdb")]) == main(["check", str(tmp_path / "a.lmdb")]) == 0
+    assert set(re.findall(r"\b1 ((?:image|word|sample)s?)", "".join(capsys.readouterr()))) == {
+        "image",
+        "word",
+        "sample",
+    }
 
 
 def test_every_problem_is_listed_with_its_place(tmp_path, check):

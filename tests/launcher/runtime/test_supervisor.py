@@ -143,7 +143,7 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path, dist_train):
 def test_the_first_cause_comes_last_once_the_restarts_are_spent(dist_train):
     command = dist_train(*TWO, *misbehaving("raise", step=2, rank=1), "--max-restarts", "1")
     output = command.finish(1)
-    last = output[output.index("Giving up after 1 restarts") :]
+    last = output[output.index("Giving up after 1 restart ") :]
     assert re.search(r"(?s)Rank 1 failed while loading the batch of step 2.*Misbehaves\[\d+\].*in misbehave", last)
     assert last.endswith("ValueError: this record is cursed\n")
     assert output.count("Restarting") == 1
