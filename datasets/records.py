@@ -73,8 +73,6 @@ class Records(ABC):
     problems: Sequence[Problem] = ()
     #: Whether an entry is only looked up, rather than drawn or made by a user's code.
     stored = False
-    #: Whether these are made up to be trained on beside real images, so that a holdout prefers the real ones.
-    is_filler = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -102,9 +100,18 @@ class Records(ABC):
         """Consecutive runs of records: how long each is, and how often its images appear in an epoch."""
         return ((len(self), 1.0),)
 
-    def may_hold_out(self) -> NDArray[np.bool_]:
-        """For each record, whether it may be chosen for validation."""
+    def real(self) -> NDArray[np.bool_]:
+        """For each record, False if it is made up to be trained on beside real ones."""
         return np.ones(len(self), bool)
+
+    def real_indices(self) -> NDArray[np.intp]:
+        """Those of the real records, or of all if none is real."""
+        real = self.real()
+        return np.flatnonzero(real if real.any() else ~real)
+
+    def drawn_on(self, photographs: "Records") -> "Records":
+        """The same records, where those that are drawn on other images use these."""
+        return self
 
     def __getitem__(self, index: int) -> Record:
         return self.entry(index).load()

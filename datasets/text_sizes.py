@@ -28,7 +28,8 @@ class TextSizes:
 
 def measure_text(records: Records) -> TextSizes | None:
     """From labels and image headers. None if there are no words."""
-    indices = range(0, len(records), -(-len(records) // _SAMPLE) or 1)
+    candidates = records.real_indices()
+    indices = candidates[:: -(-len(candidates) // _SAMPLE) or 1].tolist()
     rows = []
     for index in indices:
         with contextlib.suppress(Exception):  # checking reports bad records, and a user's class may raise anything
@@ -39,7 +40,7 @@ def measure_text(records: Records) -> TextSizes | None:
     if not (rows := [row for row in rows if row[0] > 0]):
         return None
     heights, extents, short_sides = np.array(rows, np.float64).T
-    return TextSizes(heights, extents, short_sides, words=len(rows) * len(records) // len(indices))
+    return TextSizes(heights, extents, short_sides, words=len(rows) * len(candidates) // len(indices))
 
 
 def text_height(polygon: NDArray[np.float32]) -> float:

@@ -32,6 +32,7 @@ SOURCE_TYPES: dict[str, tuple[str, ...]] = {
     "TextDataset": ("path", "format", "images"),
     "GeneratedText": ("split", "length"),
     "GeneratedPages": ("split", "length"),
+    "GeneratedSigns": ("split", "length"),
 }
 #: The types that the loader gives a section with `sources`, and the `data.val` that `data.train.holdout` makes.
 MIX, HOLDOUT = "Mix", "Holdout"

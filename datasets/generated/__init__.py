@@ -1,15 +1,20 @@
-"""`GeneratedPages`: pieces of forms, letters, receipts, screens and signs in real fonts, with a box for each word.
+"""Made-up training data in real fonts: `GeneratedPages` for documents, and `GeneratedSigns` for photographs.
 
-`scenes` has the kinds of record. Each has `layout` set `words` on a `sheet`, in the `fonts` that `styles` chooses and
-among `marks` that are not text, and then adds `colours` and `wear`. All chance comes from one `random.Random`, whose
-single draws cost a tenth of NumPy's. Only constants are cached, so no record depends on those before it.
+`scenes` has the kinds of page. Each has `layout` set `words` on a `sheet`, in the `fonts` that `styles` chooses and
+among `marks` that are not text, and then adds `colours` and `wear`. `signs` hangs small sheets on `backdrops`.
+
+All chance comes from one `random.Random`, whose single draws cost a tenth of NumPy's. Only constants are cached, so no
+record depends on those before it.
 """
 
 import hashlib
 from random import Random
 
 import numpy as np
+from numpy.typing import NDArray
 
+from psenet.datasets.generated import colours, signs
+from psenet.datasets.generated.backdrops import Backdrops
 from psenet.datasets.generated.scenes import SCENES, Scene
 from psenet.datasets.generated.sheet import SIDE
 from psenet.datasets.records import Entry, Instance, Records
@@ -19,11 +24,10 @@ DEFAULT_LENGTHS = {"train": 100_000, "val": 64, "test": 128}
 _VERSION = 1
 
 
-class GeneratedPages(Records):
-    """Records that are a pure function of the split and the index."""
+class _Generated(Records):
+    """Each record's name is its seed."""
 
-    format = "GeneratedPages"
-    is_filler = True
+    _noun: str
 
     def __init__(self, split: str, length: int | None = None) -> None:
         self._split = split
@@ -32,20 +36,48 @@ class GeneratedPages(Records):
     def __len__(self) -> int:
         return len(self._indices)
 
+    def name(self, index: int) -> str:
+        return f"{self._split}_{self._noun}_{self._indices[index]}"
+
+    def describe(self) -> str:
+        return f"{len(self):,} generated images of {self._noun}s ({self._split} split)"
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self.format} {_VERSION} {self._split} {len(self)}".encode()).hexdigest()
+
+    def real(self) -> NDArray[np.bool_]:
+        return np.zeros(len(self), bool)
+
+
+class GeneratedPages(_Generated):
+    """Records that are a pure function of the split and the index."""
+
+    format, _noun = "GeneratedPages", "page"
+
     def entry(self, index: int) -> Entry:
         rng = Random(name := self.name(index))
         (draw,) = rng.choices(list(SCENES), list(SCENES.values()))
         scene = draw(rng)
         return Entry(name, scene.image, _instances(scene))
 
-    def name(self, index: int) -> str:
-        return f"{self._split}_page_{self._indices[index]}"
 
-    def describe(self) -> str:
-        return f"{len(self):,} generated pieces of pages ({self._split} split)"
+class GeneratedSigns(_Generated):
+    """Records that are a pure function of the split, the index and the photographs. Without any, clutter stands in."""
 
-    def fingerprint(self) -> str:
-        return hashlib.sha256(f"GeneratedPages {_VERSION} {self._split} {len(self)}".encode()).hexdigest()
+    format, _noun = "GeneratedSigns", "sign"
+
+    def __init__(self, split: str, length: int | None = None, photographs: Records | None = None) -> None:
+        super().__init__(split, length)
+        self._backdrops = Backdrops(photographs) if photographs else None
+
+    def entry(self, index: int) -> Entry:
+        rng = Random(name := self.name(index))
+        image, labelled = self._backdrops.choose(rng) if self._backdrops else (colours.clutter(rng, SIDE, SIDE), ())
+        added = signs.hang_signs(rng, image, labelled)
+        return Entry(name, signs.shake(rng, image), (*labelled, *added))
+
+    def drawn_on(self, photographs: Records) -> Records:
+        return GeneratedSigns(self._split, len(self), photographs)
 
 
 def _instances(scene: Scene) -> tuple[Instance, ...]:

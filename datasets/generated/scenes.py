@@ -1,4 +1,4 @@
-"""The kinds of record: a scan, a photographed page, a screen, and signs."""
+"""The kinds of page: a scan, a photographed page, and a screen."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.generated import colours, layout, marks, noise, styles, wear, words
+from psenet.datasets.generated import colours, layout, marks, noise, styles, views, wear
 from psenet.datasets.generated.fonts import Style
 from psenet.datasets.generated.layout import Block, Column
 from psenet.datasets.generated.sheet import SIDE, Sheet, window
@@ -51,11 +51,11 @@ def photograph(rng: Random) -> Scene:
     sheet = _page(rng, height, blocks)
     if blocks is layout.RECEIPT and rng.random() < 0.4 and height > 9:  # printed in rows of dots
         sheet.ink[:: rng.choice((3, 4))] //= 4
-    view = _perspective(rng, SIDE, SIDE, (SIDE / 2, SIDE / 2), rng.gauss(0, 3), 0.04)
+    view = views.perspective(rng, SIDE, SIDE, (SIDE / 2, SIDE / 2), rng.gauss(0, 3), 0.04)
     coverage = cv2.warpPerspective(sheet.coverage(), view, (SIDE, SIDE))
     paper = tuple(rng.uniform(215, 255) for _ in range(3))
     image = wear.uneven_light(rng, wear.colourise(coverage, paper, colours.tone(rng, light=False)))
-    return Scene(_through_camera(rng, image, height), sheet.texts, _projected(sheet.corners(), view))
+    return Scene(_through_camera(rng, image, height), sheet.texts, views.project(sheet.corners(), view))
 
 
 def screen(rng: Random) -> Scene:
@@ -81,25 +81,8 @@ def screen(rng: Random) -> Scene:
     return Scene(wear.compress(rng, image) if rng.random() < 0.25 else image, sheet.texts, sheet.corners())
 
 
-def signs(rng: Random) -> Scene:
-    """A few large words, seen at an angle, on boards or straight on the clutter."""
-    image, texts, corners = colours.clutter(rng, SIDE, SIDE), [], [np.empty((0, 4, 2))]
-    taken: list[NDArray[np.float32]] = []
-    for _ in range(6):
-        board = _board(rng)
-        centre = rng.uniform(40, SIDE - 40), rng.uniform(15, SIDE - 15)
-        view = _perspective(rng, board.width, board.height, centre, rng.gauss(0, 12), 0.12)
-        outline = _projected(_rectangle(board.width, board.height), view).astype(np.float32)
-        if board.texts and not any(cv2.intersectConvexConvex(outline, other)[0] > 0 for other in taken):
-            _hang(image, board, view, outline)
-            taken.append(outline)
-            texts += board.texts
-            corners.append(_projected(board.corners(), view))
-    return Scene(_through_camera(rng, image, 12), texts, np.concatenate(corners))
-
-
 #: Each kind, with its share of the records.
-SCENES: dict[Callable[[Random], Scene], float] = {scan: 0.64, photograph: 0.12, screen: 0.14, signs: 0.1}
+SCENES: dict[Callable[[Random], Scene], float] = {scan: 0.72, photograph: 0.13, screen: 0.15}
 
 
 def _text_height(rng: Random) -> float:
@@ -155,55 +138,6 @@ def _columns(page: Column) -> list[Column]:
     return [replace(page, right=middle - gutter), replace(page, left=middle + gutter)]
 
 
-def _board(rng: Random) -> Sheet:
-    style, lines = styles.display(rng, 9 * 6 ** rng.random() ** 1.3), rng.choice((1, 1, 2, 3))
-    lines, pitch, border = (
-        lines if style.height < 25 else 1,
-        rng.uniform(1.5, 1.9) * style.height,
-        0.4 * style.height + 2,
-    )
-    board, width = Sheet(rng, SIDE, round(lines * pitch + border)), 0.0
-    for line in range(lines):
-        text = words.phrase(rng, 2) if rng.random() < 0.85 else [words.number(rng)]
-        width = max(width, board.write(text, style, border, SIDE - 2 * border, border + style.height + line * pitch)[1])
-    board.trim(min(round(width + border), SIDE))
-    return board
-
-
-def _hang(image: NDArray[np.uint8], board: Sheet, view: NDArray[np.float64], outline: NDArray[np.float32]) -> None:
-    rng = board.rng
-    x, y, width, height = cv2.boundingRect(outline)
-    area = window(image, (x, y, x + width, y + height))
-    is_light = area.mean() > 128
-    if rng.random() < 0.7 or area.std() > 45:
-        is_light = rng.random() < 0.5
-        cv2.fillConvexPoly(image, outline.round().astype(np.int32), colours.tone(rng, is_light), cv2.LINE_AA)
-    shift = np.array([(1, 0, -max(x, 0)), (0, 1, -max(y, 0)), (0, 0, 1)])
-    ink = np.empty_like(area)
-    colours.paint(ink, colours.tone(rng, not is_light))
-    area[:] = colours.blend(area, ink, cv2.warpPerspective(board.coverage(), shift @ view, area.shape[1::-1]))
-
-
 def _through_camera(rng: Random, image: NDArray[np.uint8], height: float) -> NDArray[np.uint8]:
     image = noise.disturb(rng, wear.soften(rng, image, height), rng.choice((1, 2)), rng.uniform(0, 7))
     return wear.compress(rng, image) if rng.random() < 0.3 else image
-
-
-def _perspective(
-    rng: Random, width: int, height: int, centre: tuple[float, float], degrees: float, tilt: float
-) -> NDArray[np.float64]:
-    """A (3, 3) map that moves a rectangle's middle to `centre`, turns it, and shortens far sides by up to `tilt`."""
-    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
-    depth = (rng.uniform(-2, 2) * tilt / max(width, height) for _ in range(2))
-    centred = np.array([(1, 0, -width / 2), (0, 1, -height / 2), (0, 0, 1)])
-    tilted = np.array([(1 - 2 * tilt * rng.random(), rng.uniform(-2, 2) * tilt, 0), (0, 1, 0), (*depth, 1)])
-    return np.array([(cos, -sin, centre[0]), (sin, cos, centre[1]), (0, 0, 1)]) @ tilted @ centred
-
-
-def _projected(points: NDArray[np.float64], view: NDArray[np.float64]) -> NDArray[np.float64]:
-    projected = points @ view[:, :2].T + view[:, 2]
-    return projected[..., :2] / projected[..., 2:]
-
-
-def _rectangle(width: int, height: int) -> NDArray[np.float64]:
-    return np.array([(0, 0), (width, 0), (width, height), (0, height)], np.float64)

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Literal
 
 from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, DataConfig, Section, Source
-from psenet.datasets.generated import GeneratedPages
+from psenet.datasets.generated import GeneratedPages, GeneratedSigns
 from psenet.datasets.records import Records
-from psenet.datasets.sources.combined import Mix, Repeated, first, hold_out
+from psenet.datasets.sources.combined import Mix, Repeated, first, hold_out, with_backdrops
 from psenet.datasets.sources.custom import open_custom
 from psenet.datasets.sources.generated import GeneratedText
 from psenet.datasets.sources.labelled import OnError, open_labelled
@@ -22,6 +22,9 @@ Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 #: `read_source`, or what a run puts in its place to get the records that it stored.
 Reader = Callable[[Source, str, OnError], Records]
+_GENERATED: dict[str, Callable[[str, int | None], Records]] = {
+    kind.format: kind for kind in (GeneratedText, GeneratedPages, GeneratedSigns)
+}
 
 
 def open_split(data: DataConfig, split: Split, seed: int, read: Reader | None = None) -> Records:
@@ -40,7 +43,7 @@ def select_split(records: Records, data: DataConfig, split: Split, seed: int) ->
     """The side of a holdout that `split` stands for, given all training records. Without one, `records`."""
     if data.train.holdout and split != "test":
         kept, held = hold_out(records, data.train.holdout, seed)
-        records = kept if split == "train" else first(held, data.val.limit if data.val else None)
+        records = with_backdrops(kept) if split == "train" else first(held, data.val.limit if data.val else None)
     if data.train.min_epoch_size and split == "train" and len(records):
         return Repeated(records, data.train.min_epoch_size)
     return records
@@ -52,7 +55,7 @@ def open_source(source: Source, key: str, on_error: OnError | None = None, read:
     if isinstance(source, Section) and source.sources:
         parts = [replace(part, exif=part.exif or source.exif) for part in source.sources]
         mix = [(open_source(part, f"{key}.sources.{n}", on_error, read), part.weight) for n, part in enumerate(parts)]
-        return first(Mix(mix, [part.short_size for part in parts]), source.limit)
+        return with_backdrops(first(Mix(mix, [part.short_size for part in parts]), source.limit))
     return first((read or read_source)(source, key, on_error), source.limit)
 
 
@@ -69,10 +72,8 @@ def read_source(source: Source, key: str, on_error: OnError) -> Records:
         if is_pack(source.path):
             return Pack(source.path, source.exif)
         return open_labelled(source, partial(locate, source, key), key, on_error)
-    if source.type == "GeneratedText":
-        return GeneratedText(source.split or "train", source.length)
-    if source.type == "GeneratedPages":
-        return GeneratedPages(source.split or "train", source.length)
+    if source.type in _GENERATED:
+        return _GENERATED[source.type](source.split or "train", source.length)
     if ":" in source.type:
         return open_custom(source, key)
     raise ConfigError(f"{key}.type: there is no type {source.type!r}. Use {', '.join(SOURCE_TYPES)} or module:Class.")

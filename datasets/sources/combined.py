@@ -22,7 +22,6 @@ class Selection(Records):
     def __init__(self, records: Records, indices: NDArray[np.integer], wording: str, tag: str) -> None:
         self._records, self._indices, self._wording, self._tag = records, indices, wording, tag
         self.format, self.problems, self.stored = records.format, records.problems, records.stored
-        self.is_filler = records.is_filler
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -47,8 +46,11 @@ class Selection(Records):
         counts = np.diff(np.searchsorted(self._indices, np.cumsum(lengths)), prepend=0).tolist()
         return tuple((count, weight) for count, weight in zip(counts, weights, strict=True) if count)
 
-    def may_hold_out(self) -> NDArray[np.bool_]:
-        return self._records.may_hold_out()[self._indices]
+    def real(self) -> NDArray[np.bool_]:
+        return self._records.real()[self._indices]
+
+    def drawn_on(self, photographs: Records) -> Records:
+        return Selection(self._records.drawn_on(photographs), self._indices, self._wording, self._tag)
 
 
 def first(records: Records, limit: int | None) -> Records:
@@ -57,12 +59,19 @@ def first(records: Records, limit: int | None) -> Records:
     return Selection(records, np.arange(limit), f"the first {limit:,} of", f"[:{limit}]")
 
 
+def with_backdrops(records: Records) -> Records:
+    """Has the generated signs among `records` drawn on the real images among them, and on no others."""
+    real = records.real()
+    return records if real.all() else records.drawn_on(Selection(records, np.flatnonzero(real), "the real ones of", ""))
+
+
 def hold_out(records: Records, share: float, seed: int) -> tuple[Records, Records]:
     """The records to train on, and those to validate on. Each side gets at least one.
 
-    Those whose names hash lowest are held out, so adding images moves only the few at the boundary.
+    Those whose names hash lowest are held out, so adding images moves only the few at the boundary. Made-up records
+    are held out only where there are no real ones.
     """
-    candidates = np.flatnonzero(records.may_hold_out())
+    candidates = records.real_indices()
     if len(candidates) < 2:
         raise DataError(f"data.train.holdout is {share}, but there is only one image. Add images, or set it to 0.")
     count = min(max(round(share * len(candidates)), 1), len(candidates) - 1)
@@ -129,9 +138,11 @@ class Mix(Records):
     def weights(self) -> tuple[tuple[int, float], ...]:
         return tuple((len(records), weight) for records, weight in self._parts if len(records))
 
-    def may_hold_out(self) -> NDArray[np.bool_]:
-        is_real = np.repeat([not records.is_filler for records, _ in self._parts], np.diff(self._starts))
-        return is_real if is_real.any() else ~is_real
+    def real(self) -> NDArray[np.bool_]:
+        return np.concatenate([records.real() for records, _ in self._parts])
+
+    def drawn_on(self, photographs: Records) -> Records:
+        return Mix([(records.drawn_on(photographs), weight) for records, weight in self._parts], self._short_sizes)
 
     def _find(self, index: int) -> tuple[int, int]:
         index = range(len(self))[index]

@@ -11,6 +11,7 @@ import psenet
 from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.sources import open_split
+from psenet.datasets.text_sizes import measure_text
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.detection.samples import collate
 from psenet.launcher.detection.task import TextDetection
@@ -75,6 +76,15 @@ def test_a_holdout_takes_the_same_real_images_beside_generated_pages(tmp_path):
     real, pages = {"type": "TextDataset", "path": write_set(tmp_path, 8)}, {"type": "GeneratedPages", "limit": 40}
     assert held(pages, real) == held(real)
     assert (len(held(real)), len(held(pages))) == (2, 10)
+
+
+def test_text_is_measured_on_the_real_images_alone(tmp_path):
+    def measured(*sources):
+        sizes = measure_text(open_split(psenet.load_config(TINY, {"data.train.sources": sources}).data, "train", 0))
+        return sizes.heights.tolist(), sizes.words
+
+    real = {"type": "TextDataset", "path": write_set(tmp_path, 4)}
+    assert measured({"type": "GeneratedPages"}, real) == measured(real)
 
 
 def test_each_source_is_scaled_to_its_own_short_size():
