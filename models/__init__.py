@@ -1,6 +1,6 @@
 """Text detectors, from an image to polygons. Start at `families`.
 
-families      what differs between detectors, behind one interface; `pse/` is PSENet's side of it
+families      what differs between detectors, behind one interface; `pse/` and `db/` are its two sides
 preprocess    images to the network's input: `to_input` for one image, `normalise` for a training batch
 backbones     images to four feature maps, which `fpn` turns into a pyramid for a family's head
 postprocess   labelled pixels to polygons

@@ -1,11 +1,12 @@
 """What differs between kinds of detector. Only `build` and `loss` import Paddle."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from psenet.configs.schema import ModelConfig, TestConfig, TrainData
+from psenet.models.db import DB
 from psenet.models.postprocess import Detection, Size
 from psenet.models.pse import PSE
 
@@ -18,6 +19,11 @@ class Family(Protocol):
 
     #: The end of a log line, as a `str.format` template over the keys of `loss`.
     log_format: str
+    #: The key of `test_cfg` that a sweep tunes together with `min_score`.
+    tuned_key: str
+    #: What to advise if there are text pixels but no words to be had, and if words come out too large or too small.
+    without_seeds: str
+    wrongly_sized: str
 
     def stride(self, config: ModelConfig) -> int:
         """The side of a logit in the input's pixels: 1, 2 or 4."""
@@ -26,6 +32,7 @@ class Family(Protocol):
         """Plain layers, with fresh weights that follow from `paddle.seed`. The backbone is their `backbone`.
 
         They map normalised float32 (N, 3, H, W) to logits (N, maps, ceil(H / stride), ceil(W / stride)).
+        In training mode they return whatever `loss` takes.
         """
 
     def targets(
@@ -41,17 +48,21 @@ class Family(Protocol):
     def target_bytes(self, train: TrainData) -> int:
         """What `targets` takes for each pixel."""
 
-    def loss(
-        self, logits: "paddle.Tensor", targets: "paddle.Tensor", config: ModelConfig
-    ) -> dict[str, "paddle.Tensor"]:
+    def regions(self, targets: np.ndarray, train: TrainData) -> np.ndarray:
+        """To draw one sample's targets: zeros and ones (n, H, W) of the training mask, the text and its kernels."""
+
+    def loss(self, logits: Any, targets: "paddle.Tensor", config: ModelConfig) -> dict[str, "paddle.Tensor"]:
         """Means over the batch. The first, `loss`, is the one to minimise."""
+
+    def text_threshold(self, config: TestConfig) -> float:
+        """The probability in map 0 above which `decode` takes a pixel for text."""
 
     def decode(self, logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
         """The words in one image's logits (maps, h, w). The network saw the image resized to `input_size`."""
 
 
 #: By `model.type`.
-FAMILIES: dict[str, Family] = {"PSENet": PSE()}
+FAMILIES: dict[str, Family] = {"PSENet": PSE(), "DBNet": DB()}
 
 
 def family_of(config: ModelConfig) -> Family:

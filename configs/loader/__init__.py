@@ -7,6 +7,7 @@ from typing import Any
 
 from psenet.configs.loader.auto import stand_in
 from psenet.configs.loader.draft import Draft
+from psenet.configs.loader.families import family_name, leave_family
 from psenet.configs.loader.files import draft_of_object, read_draft
 from psenet.configs.loader.overrides import DataOptions, apply_overrides, replace_sources
 from psenet.configs.loader.rules import check_detector, check_task, check_task_draft, fill_in
@@ -60,7 +61,10 @@ def read_config(config: ConfigLike) -> Draft:
 
 def apply_options(draft: Draft, overrides: Overrides, data: DataOptions) -> None:
     """`-o`, and then `--data` and the options that go with it."""
+    family = family_name(draft)
     apply_overrides(draft, overrides)
+    if family_name(draft) != family:
+        leave_family(draft, family, lambda key: not draft.is_overridden(key))
     if draft.values.get("task") is None:
         replace_sources(draft, data)
     else:

@@ -36,11 +36,24 @@ class Draft:
         section, _, name = key.rpartition(".")
         self.get(section)[name] = value
 
-    def error(self, key: str, message: str) -> ConfigError:
-        """An error at the place of `key`, or of the nearest section around it that has one."""
+    def remove(self, key: str) -> None:
+        """Drop a dotted key, if it is there."""
+        section, _, name = key.rpartition(".")
+        if isinstance(values := self.get(section), dict):
+            values.pop(name, None)
+
+    def is_overridden(self, key: str) -> bool:
+        """Whether an override has set a key, a section around it, or a key within it."""
+        return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in self.overridden)
+
+    def place_of(self, key: str) -> str:
+        """That of `key`, or of the nearest section around it that has one."""
         while key and key not in self.places:
             key = key.rpartition(".")[0]
-        return ConfigError(f"{self.places.get(key, self.origin)}: {message}")
+        return self.places.get(key, self.origin)
+
+    def error(self, key: str, message: str) -> ConfigError:
+        return ConfigError(f"{self.place_of(key)}: {message}")
 
 
 def plain_copy(value: Any) -> Any:

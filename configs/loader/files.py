@@ -11,12 +11,15 @@ import tempfile
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from psenet.configs.loader.draft import Draft, plain_copy
+from psenet.configs.loader.families import FAMILY, family_name, leave_family
+from psenet.configs.schema import ModelConfig
 from psenet.errors import ConfigError
 from psenet.system.encoding import detect_encoding
 
@@ -47,18 +50,12 @@ def find_config(name: str, folder: Path = Path(), place: str = "") -> Path:
 
 
 def read_draft(name: str) -> Draft:
-    from mmengine.config import Config as MMConfig  # slow to import, and only files need it
-
     path = find_config(name)
     with tempfile.TemporaryDirectory() as folder:
         stage = _Stage(Path(folder))
-        copy = stage.add(path)
-        try:
-            values = MMConfig.fromfile(str(copy), lazy_import=False).to_dict()
-        except Exception as error:
-            place = stage.place_of(error) or path
-            raise ConfigError(f"{place}: {type(error).__name__}: {error}. Mend the config there.") from None
-    return Draft(stage.without_variables(plain_copy(values)), str(path), stage.places)
+        draft = stage.evaluate(stage.add(path))
+        stage.follow_families(draft)
+    return draft
 
 
 def draft_of_object(config: Any) -> Draft:
@@ -96,6 +93,8 @@ class _Stage:
         self._folder = folder
         self._originals: dict[str, Path] = {}
         self._variables: set[str] = set()
+        #: The copies that name a family, bases first, each with the files that come before it.
+        self._naming_family: list[tuple[Path, tuple[str, ...]]] = []
 
     def add(self, path: Path, children: tuple[Path, ...] = ()) -> Path:
         if path.resolve() in children:
@@ -104,8 +103,29 @@ class _Stage:
         text = convert(path, _read_text(path), (*children, path.resolve()))
         copy = self._folder / f"config_{len(self._originals)}.py"
         copy.write_text(text, encoding="utf-8")
+        if self.places.get(FAMILY, "").startswith(f"{path}:"):
+            self._naming_family.append((copy, tuple(f"{base}:" for base in self._originals.values())))
         self._originals[copy.name] = path
         return copy
+
+    def evaluate(self, copy: Path) -> Draft:
+        from mmengine.config import Config as MMConfig  # slow to import, and only files need it
+
+        path = self._originals[copy.name]
+        try:
+            values = MMConfig.fromfile(str(copy), lazy_import=False).to_dict()
+        except Exception as error:
+            place = self.place_of(error) or path
+            raise ConfigError(f"{place}: {type(error).__name__}: {error}. Mend the config there.") from None
+        return Draft(self.without_variables(plain_copy(values)), str(path), self.places)
+
+    def follow_families(self, draft: Draft) -> None:
+        """Where a file changes the family of its bases, drop what they say about theirs."""
+        family: str = ModelConfig.type
+        for copy, bases in self._naming_family:
+            before, family = family, family_name(draft if copy == self._naming_family[-1][0] else self.evaluate(copy))
+            if family != before:
+                leave_family(draft, before, partial(_is_written_in, bases, draft))
 
     def place_of(self, error: Exception) -> str | None:
         """The innermost line of a config that `error` passed through."""
@@ -190,6 +210,10 @@ def _without_tabs(path: Path, text: str) -> str:
             "so its depth is unclear. Replace the tab with spaces."
         )
     return re.sub(r"""("[^"\n]*"|'[^'\n]*')|\t""", lambda match: match[1] or "  ", text)
+
+
+def _is_written_in(files: tuple[str, ...], draft: Draft, key: str) -> bool:
+    return draft.place_of(key).startswith(files)
 
 
 def _read_text(path: Path) -> str:

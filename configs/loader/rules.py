@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from psenet.configs.loader.draft import Draft
+from psenet.configs.loader.families import fill_in_family
 from psenet.configs.loader.overrides import DataOptions
 from psenet.configs.schema import STAGE_CHANNELS, Config, Section, Source, TaskConfig, TrainConfig
 from psenet.configs.schema.data import HOLDOUT, LOCATING_KEYS, MIX, SOURCE_TYPES
@@ -30,6 +31,7 @@ def fill_in(draft: Draft) -> None:
     """Give the keys whose default is another key's value. Wrong types are left for validation to report."""
     if draft.values.get("test_cfg") is None:
         draft.values["test_cfg"] = {}
+    fill_in_family(draft)
     _fill_in_holdout(draft)
     maps, size = draft.get("model.detection_head.num_classes"), draft.get("data.train.short_size")
     defaults = [("data.train", "kernel_num", maps), ("test_cfg", "kernel_num", maps)]

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from psenet.configs.loader.auto import AUTO, BUDGET, EPOCH, STAND_INS
 from psenet.configs.loader.draft import Draft
+from psenet.configs.loader.families import foreign_keys
 from psenet.configs.schema import Config, Source, TaskConfig
 from psenet.configs.schema.data import AUGMENTATION_KEYS, LOCATING_KEYS, Augmentation, Part
 from psenet.configs.schema.training import ImportName, TaskSection
@@ -27,6 +28,8 @@ class _Mismatch(Exception):
 def to_plain(config: Config | TaskConfig) -> dict[str, Any]:
     """Dicts and lists that `load_config` turns back into the same config."""
     draft = Draft(_plain(config), "config")
+    for key in foreign_keys(config.model.type) if isinstance(config, Config) else ():
+        draft.remove(key)
     for key in config.auto:
         if draft.get(key) == STAND_INS[key]:  # else the caller has put a value there with `dataclasses.replace`
             draft.put(key, AUTO)

@@ -124,6 +124,8 @@ class TrainData(Augmentation, Section):
     #: The loader fills it in from `model.detection_head.num_classes`.
     kernel_num: MapCount = 7
     min_scale: Fraction = 0.4
+    #: DBNet ignores a word that is lower or narrower than this in the crop, in pixels.
+    min_text_size: Count = 0
     #: Mirror half of the samples.
     flip: bool = False
     #: The share of crops placed around one word that is not ignored. The rest are placed as in the original.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from psenet.configs.schema.training import Arguments, Fraction, ImportName, NonNegative, PositiveInt, Range
+from psenet.configs.schema.training import Arguments, Fraction, ImportName, NonNegative, Positive, PositiveInt, Range
 
 MapCount = Annotated[int, Range("from 2 to 32", lambda value: 2 <= value <= 32)]
 
@@ -64,8 +64,26 @@ class KernelLossConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProbabilityLossConfig:
+    type: Literal["DiceLoss", "BCELoss"] = "DiceLoss"
+    loss_weight: NonNegative = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThresholdLossConfig:
+    loss_weight: NonNegative = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class BinaryLossConfig:
+    loss_weight: NonNegative = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    type: Literal["PSENet_Head"] = "PSENet_Head"
+    """The keys of every family's head. `loader.families` says which are whose."""
+
+    type: Literal["PSENet_Head", "DBHead"] = "PSENet_Head"
     in_channels: PositiveInt = 1024
     hidden_dim: PositiveInt = 256
     #: The number of maps: the whole text, then ever smaller kernels.
@@ -73,10 +91,18 @@ class HeadConfig:
     loss_text: TextLossConfig = TextLossConfig()
     loss_kernel: KernelLossConfig = KernelLossConfig()
 
+    #: The width of DBNet's head at stride 2.
+    upsample_dim: PositiveInt = 16
+    #: How steep its stand-in for a threshold is.
+    k: Positive = 50.0
+    loss_probability: ProbabilityLossConfig = ProbabilityLossConfig()
+    loss_threshold: ThresholdLossConfig = ThresholdLossConfig()
+    loss_binary: BinaryLossConfig = BinaryLossConfig()
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    type: Literal["PSENet"] = "PSENet"
+    type: Literal["PSENet", "DBNet"] = "PSENet"
     backbone: BackboneConfig
     neck: NeckConfig = NeckConfig()
     detection_head: HeadConfig = HeadConfig()
@@ -90,6 +116,9 @@ class TestConfig:
     min_area: NonNegative = 16
     #: How many maps decoding uses, from the text map on. The loader fills in all of them.
     kernel_num: MapCount = 7
+    #: DBNet's: the probability above which a pixel is part of a kernel, and how far kernels grow.
+    pixel_score: Annotated[float, Range("above 0 and below 1", lambda value: 0 < value < 1)] = 0.3
+    unclip_ratio: NonNegative = 1.5
     bbox_type: Literal["rect", "poly"] = "rect"
     protocol: Literal["iou", "deteval"] = "iou"
     #: Where `evaluate` writes its detections: a zip, or else a folder.

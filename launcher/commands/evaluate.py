@@ -32,7 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source("--split", choices=("val", "test"), help="which of the config's; default: test, or with --sweep val")
     options.add_label_options(parser)
     options.add_protocol(parser, default=None)
-    add("--sweep", action="store_true", help="try other values of min_score and min_area, and show the best")
+    add(
+        "--sweep",
+        action="store_true",
+        help="try other min_score and min_area (or DBNet's unclip_ratio), and show the best",
+    )
     add("--store", action="store_true", help="with --sweep: keep the best with the run; not from its test split")
     options.add_nprocs(parser)
     options.add_device(parser)
@@ -45,12 +49,13 @@ def run(arguments: argparse.Namespace) -> None:
     from psenet.launcher.detection.explanation import explain
     from psenet.launcher.detection.sweep import Thresholds, best_setting, edge_notice, format_table, grid_around
     from psenet.launcher.inference.thresholds import write_thresholds
+    from psenet.models.families import family_of
 
     model = _load(arguments)
     split, config = _choose_split(arguments, model.config.data), model.config.test_cfg
     _vet_holdout(arguments, model, split)
     store_in = _folder_to_store_in(arguments, model, split) if arguments.store else None
-    present = Thresholds.of(config)
+    present = Thresholds.of(model.config)
     sweep = grid_around(present) if arguments.sweep else []
     evaluation = ModelEvaluation(model, split, model.place(arguments.device, arguments.nprocs), sweep)
     records = evaluation.open_records()
@@ -61,19 +66,19 @@ def run(arguments: argparse.Namespace) -> None:
 
     report: dict[str, Any] = tally.counts.summary()
     lines = [describe_scores(report)]
-    if explanation := explain(tally, config):
+    if explanation := explain(tally, config, family_of(model.config.model)):
         report["explanation"] = explanation
         lines.append(explanation)
     if sweep:
         best = best_setting(tally.swept, present)
-        rows = {setting: setting._asdict() | counts.summary() for setting, counts in tally.swept.items()}
+        rows = {setting: setting.by_key | counts.summary() for setting, counts in tally.swept.items()}
         report |= {"sweep": list(rows.values()), "best": rows[best]}
         lines += ["", format_table(tally.swept, best), "", f"Best: {best}, on {describe_scores(rows[best])}"]
     show(json.dumps(report) if arguments.json else "\n".join(lines))
     if sweep and (notice := edge_notice(tally.swept, best)):
         notify(notice)
     if store_in:
-        write_thresholds(store_in, model.checksum, best._asdict(), records.describe())
+        write_thresholds(store_in, model.checksum, best.by_key, records.describe())
         notify(f"Stored {best} in {store_in}. Every command now uses them with these weights.")
 
 

@@ -48,11 +48,11 @@ def _picture(record: Record, config: TrainData, family: Family, rng: np.random.G
     sample = make_sample(record, config, family, rng)
     image = cv2.resize(sample["image"], (side, side))
     planes = [cv2.resize(plane, (side, side), interpolation=cv2.INTER_NEAREST) for plane in sample["masks"]]
-    counted, text, *kernels = np.unpackbits(np.array(planes), axis=0, count=config.kernel_num + 1, bitorder="little")
+    counted, text, *kernels = family.regions(np.array(planes), config)
 
     for mask, colour in ((text & counted, _WORD), (text & (1 - counted), _IGNORED)):
         cv2.drawContours(image, cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0], -1, colour, 2)
-    depth = np.sum([text, *kernels], axis=0) / config.kernel_num  # brightest in the smallest kernel
+    depth = np.mean([text, *kernels], axis=0)  # brightest in the smallest kernel
     maps = depth[..., None] * np.where(counted[..., None], (255, 255, 255), _IGNORED)
     return np.hstack([_labelled(record, side), image, maps.astype(np.uint8)])
 

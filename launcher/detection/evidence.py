@@ -4,6 +4,7 @@ Looking costs a few more decodings, so only an even sample of the images is exam
 which makes it the same for any rank count.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -28,7 +29,7 @@ class Evidence:
     index: int
     width: int
     height: int
-    #: The highest text probability, which is NaN if any is, and the share of the pixels above one half.
+    #: The highest text probability, which is NaN if any is, and the share of the pixels that pass for text.
     peak: float
     text_share: float
     #: The seeds of any size, those that reach `min_area`, and the best score among the latter.
@@ -59,12 +60,13 @@ def examine(
     any_area = [found for found in everything if found.score >= config.min_score]
     lifted = {"min_score": any_score, "min_area": any_area, "both": everything}
     words, text = [word.polygon for word in instances if not word.ignore], logits.maps[0]
+    threshold = logits.family.text_threshold(config)
     return Evidence(
         index=index,
         width=logits.image_size[1],
         height=logits.image_size[0],
         peak=float(1 + np.tanh(text.max() / 2)) / 2,
-        text_share=float(np.mean(text > 0)),
+        text_share=float(np.mean(text > math.log(threshold / (1 - threshold)))),
         seeds=len(everything),
         large_seeds=len(any_score),
         best_score=max((found.score for found in any_score), default=0.0),

@@ -15,6 +15,7 @@ from psenet.configs.schema import TestConfig
 from psenet.datasets.scoring.protocols import MIN_IOU
 from psenet.launcher.detection.evidence import NEAR_ZERO, Evidence
 from psenet.launcher.detection.tally import Tally
+from psenet.models.families import Family
 from psenet.system.logs import counted
 
 #: A threshold is to blame if lifting it finds this share of the words.
@@ -25,7 +26,7 @@ _TRAIN = "Train for longer, or check that short_size shows the text at the size 
 _LOOK = "See the labels on their images with `psenet check --draw`."
 
 
-def explain(tally: Tally, config: TestConfig) -> str | None:
+def explain(tally: Tally, config: TestConfig, family: Family) -> str | None:
     """None unless hmean is near 0."""
     counts, sample = tally.counts, tally.evidence
     if counts.hmean >= NEAR_ZERO:
@@ -41,23 +42,20 @@ def explain(tally: Tally, config: TestConfig) -> str | None:
     elif not sample:
         cause = f"it made {counted(counts.detections, 'detection')} for {counted(counts.ground_truth, 'word')}. {_LOOK}"
     else:
-        cause = _no_text(sample) or _dropped(sample, config) or _misplaced(sample)
+        cause = _no_text(sample, config, family) or _dropped(sample, config) or _misplaced(sample, family)
         cause = f"in the {len(sample)} images examined, {cause}" if len(sample) > 1 else f"in one image, {cause}"
     return f"hmean is near 0: {cause}"
 
 
-def _no_text(sample: Sequence[Evidence]) -> str | None:
+def _no_text(sample: Sequence[Evidence], config: TestConfig, family: Family) -> str | None:
     if any(math.isnan(image.peak) for image in sample):
         return "the network's output is NaN. Use earlier weights, and train with a lower train_cfg.lr."
-    if (peak := max(image.peak for image in sample)) <= 0.5:
-        return f"no pixel is above the text threshold of 0.5; the highest is {peak:.2f}. {_TRAIN}"
+    if (peak := max(image.peak for image in sample)) <= (threshold := family.text_threshold(config)):
+        return f"no pixel is above the text threshold of {threshold:g}; the highest is {peak:.2f}. {_TRAIN}"
     if (share := sum(image.text_share for image in sample) / len(sample)) > _FLOODED:
         return f"{share:.0%} of all pixels pass for text, as they do early in training. Train for longer."
     if not any(image.seeds for image in sample):
-        return (
-            "there are text pixels but no seeds: the smallest kernel is empty. Kernels are learned after the "
-            "text, so train for longer. For small text, raise short_size or lower test_cfg.kernel_num."
-        )
+        return f"there are text pixels but no seeds: the smallest kernel is empty. {family.without_seeds}"
     return None
 
 
@@ -78,13 +76,13 @@ def _dropped(sample: Sequence[Evidence], config: TestConfig) -> str | None:
     return None
 
 
-def _misplaced(sample: Sequence[Evidence]) -> str:
+def _misplaced(sample: Sequence[Evidence], family: Family) -> str:
     detections = sum(image.detections for image in sample)
     if not any(image.counted for image in sample):
         if detections == 1:
             return f"the one detection lies on ignored text, where it does not count. {_LOOK}"
         return f"all {detections:,} detections lie on ignored text, where they do not count. {_LOOK}"
-    if rule := _regular_miss(sample):
+    if rule := _regular_miss(sample, family):
         return f"{rule} {_LOOK}"
     words = counted(sum(image.words for image in sample), "word")
     return (
@@ -136,7 +134,7 @@ class _Finding(NamedTuple):
         return self.explained / self.boxes
 
 
-def _regular_miss(sample: Sequence[Evidence]) -> str | None:
+def _regular_miss(sample: Sequence[Evidence], family: Family) -> str | None:
     """Each guess moves the detections' bounding boxes, and stands or falls by how many then land on a word."""
     pages = [
         _Page(_boxes(image.word_boxes), _boxes(image.detection_boxes), np.array([image.width, image.height]))
@@ -148,7 +146,7 @@ def _regular_miss(sample: Sequence[Evidence]) -> str | None:
         *_best_rule(pages, list(_TURNS.items())),
         *_best_rule(pages, [rule for pair in pairs for rule in _displacements(*pair)]),
         *_groupings(pages),
-        *_best_rule(pages, [_resizing(*pair) for pair in pairs]),
+        *_best_rule(pages, [_resizing(*pair, family.wrongly_sized) for pair in pairs]),
     ]
     findings = [finding for finding in findings if finding.explained >= _MIN_BOXES and finding.share >= _MIN_SHARE]
     # The fewer numbers a rule may choose, the earlier it is listed, and a later one has to be clearly better.
@@ -171,11 +169,11 @@ def _displacements(word: Boxes, found: Boxes) -> Iterator[tuple[str, Move]]:
     )
 
 
-def _resizing(word: Boxes, found: Boxes) -> tuple[str, Move]:
+def _resizing(word: Boxes, found: Boxes, remedy: str) -> tuple[str, Move]:
     ratio = _sides(word) / _sides(found)
     return (
         f"are in the right places, but the labels are {ratio[0]:.1f} times as wide and {ratio[1]:.1f} times as "
-        "high. Fine-tune on labels that are drawn this way.",
+        f"high. {remedy}",
         lambda boxes, size: (boxes - _centres(boxes)[:, None]) * ratio + _centres(boxes)[:, None],
     )
 

@@ -172,8 +172,9 @@ class TextDetection(Task):
     def describe(self, row: Row) -> str:
         if row["event"] == "train":
             return self._family.log_format.format(**row)
-        tuned = ", tuned to min_score={min_score:g} and min_area={min_area:g}" * ("min_score" in row)
-        return ("precision {precision:.4f}, recall {recall:.4f}, hmean {hmean:.4f}" + tuned).format(**row)
+        scores = "precision {precision:.4f}, recall {recall:.4f}, hmean {hmean:.4f}".format(**row)
+        tuned = " and ".join(f"{key}={row[key]:g}" for key in ("min_score", self._family.tuned_key) if key in row)
+        return f"{scores}, tuned to {tuned}" if tuned else scores
 
     def _open(self, split: Split) -> Records:
         if split not in self._records:
@@ -200,8 +201,10 @@ class TextDetection(Task):
         thresholds = float(test.min_score), float(test.min_area), test.kernel_num, test.bbox_type
         # The fingerprint of a user's class knows only its length.
         terms = f"{of_records} {val.short_size} {thresholds}{val.arguments or ''}"
-        if test.protocol != "iou":  # which goes unsaid, so that the scores of runs without the key still compare
-            terms += f" {test.protocol}"
+        for key in ("protocol", "pixel_score", "unclip_ratio"):
+            # A default goes unsaid, so that the scores of runs without the key still compare.
+            if getattr(test, key) != getattr(TestConfig, key):
+                terms += f" {getattr(test, key)}"
         return hashlib.sha256(terms.encode()).hexdigest()
 
     def _score(self, evaluation: Evaluation, split: Any) -> Row:
@@ -216,23 +219,23 @@ class TextDetection(Task):
             path, review = evaluation.folder.review, reviewer.review(shares, records, split, evaluation.step)
             evaluation.store(path.name, lambda: write_review(path, review))
             evaluation.show(map(draw_marks, reviewer.samples(shares, records)))
-        explanation = explain(tally, test_cfg)
+        explanation = explain(tally, test_cfg, self._family)
         return {**tally.counts.summary(), **stored, **({"explanation": explanation} if explanation else {})}
 
     def _tune(self, evaluation: Evaluation) -> Row | None:
         if evaluation.best is None:
             _log.warning(f"The thresholds are not tuned, since {best.WEIGHTS} is missing or damaged.")
             return None
-        present = Thresholds.of(self._config.test_cfg)
+        present = Thresholds.of(self._config)
         swept = self._tally(evaluation, "val", self._config.test_cfg, sweep=grid_around(present)).swept
         chosen = best_setting(swept, present)
         if evaluation.group.rank == 0:
             tuned_on = self._open("val").describe()
             folder, checksum = evaluation.folder.path, evaluation.best.checksum
-            evaluation.store(THRESHOLDS, lambda: write_thresholds(folder, checksum, chosen._asdict(), tuned_on))
+            evaluation.store(THRESHOLDS, lambda: write_thresholds(folder, checksum, chosen.by_key, tuned_on))
             if notice := edge_notice(swept, chosen):
                 _log.warning(notice)
-        return {"event": "tune", "split": "val", **swept[chosen].summary(), **chosen._asdict()}
+        return {"event": "tune", "split": "val", **swept[chosen].summary(), **chosen.by_key}
 
     def _tally(
         self,

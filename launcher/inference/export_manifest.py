@@ -1,13 +1,13 @@
 """`export.json`: what an export folder holds, and how to turn images into its input and its output into polygons."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import psenet
 from psenet.configs.loader import load_detector_config, to_plain
-from psenet.configs.schema import Config
+from psenet.configs.schema import Config, TestConfig
 from psenet.errors import CheckpointError
 from psenet.models.families import family_of
 from psenet.models.preprocess import GRID, IMAGENET_MEAN, IMAGENET_STD
@@ -25,7 +25,8 @@ LAYOUTS: dict[str, list[tuple[str, ...]]] = {
 
 #: For programs that run the graph without psenet, which itself knows no other values.
 _PREPROCESS = {"channels": "RGB", "mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD], "size_multiple": GRID}
-_DECODING = ("min_score", "min_area", "kernel_num", "bbox_type")
+#: The keys of `test_cfg` that bear on the polygons. An export has those of its family.
+_DECODING = [field.name for field in fields(TestConfig) if field.name not in ("protocol", "result_path")]
 _AGAIN = "Copy the whole folder again, or export again."
 
 
@@ -43,7 +44,7 @@ def write_manifest(folder: Path, format: str, config: Config, short_size: int) -
     """Describe the graph that is already in `folder`."""
     names = next(layout for layout in LAYOUTS[format] if (folder / layout[0]).exists())
     plain = to_plain(config)
-    decoding = {key: plain["test_cfg"].pop(key) for key in _DECODING}
+    decoding = {key: plain["test_cfg"].pop(key) for key in _DECODING if key in plain["test_cfg"]}
     content = {
         "format_version": FORMAT_VERSION,
         "psenet_version": psenet.__version__,
@@ -102,7 +103,7 @@ def _parse(content: Any, path: Path) -> Export:
                 f"If you changed the file on purpose, put its SHA-256 into {MANIFEST}."
             )
 
-    config["test_cfg"] |= {key: content["postprocess"][key] for key in _DECODING}
+    config["test_cfg"] |= {key: value for key, value in content["postprocess"].items() if key in _DECODING}
     data = config["data"]
     (data.get("test") or data.get("val") or data["train"])["short_size"] = content["preprocess"]["short_size"]
     return Export(format, tuple(path.parent / name for name in names), checksums[names[-1]], config)

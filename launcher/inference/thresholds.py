@@ -1,4 +1,4 @@
-"""`thresholds.json`: the `min_score` and `min_area` that a sweep chose, and the weights that it chose them for."""
+"""`thresholds.json`: the values for `test_cfg` that a sweep chose, and the weights that it chose them for."""
 
 import json
 from collections.abc import Mapping
@@ -6,23 +6,24 @@ from pathlib import Path
 
 from psenet.launcher.runs.checkpoint import FORMAT_VERSION, Damaged, read_versioned_json
 from psenet.launcher.runs.folder import THRESHOLDS
+from psenet.models.families import FAMILIES
 from psenet.system import files
 
-_KEYS = ("min_score", "min_area")
+_KEYS = {"min_score", *(family.tuned_key for family in FAMILIES.values())}
 
 
 def read_thresholds(folder: Path, checksum: str) -> dict[str, float]:
     """Keys of `test_cfg`. There are none unless they were stored for exactly the weights with this checksum."""
     try:
         content = read_versioned_json(folder / THRESHOLDS)
-        return {key: float(content[key]) for key in _KEYS} if content["checksum"] == checksum else {}
+        values = {key: float(value) for key, value in content.items() if key in _KEYS}
+        return values if content["checksum"] == checksum else {}
     except (Damaged, KeyError, TypeError, ValueError):
         return {}
 
 
 def write_thresholds(folder: Path, checksum: str, thresholds: Mapping[str, float], tuned_on: str) -> None:
     """`tuned_on` describes the data, for whoever opens the file."""
-    values = {key: thresholds[key] for key in _KEYS}
-    content = {"format_version": FORMAT_VERSION, **values, "checksum": checksum, "tuned_on": tuned_on}
+    content = {"format_version": FORMAT_VERSION, **thresholds, "checksum": checksum, "tuned_on": tuned_on}
     with files.writing_to(folder):
         files.save_text(folder / THRESHOLDS, json.dumps(content, indent=1) + "\n", contested=True)

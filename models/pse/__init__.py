@@ -20,6 +20,12 @@ class PSE:
     log_format = (
         "Loss(text/kernel): {loss_text:.3f}/{loss_kernel:.3f} | IoU(text/kernel): {iou_text:.3f}/{iou_kernel:.3f}"
     )
+    tuned_key = "min_area"
+    without_seeds = (
+        "Kernels are learned after the text, so train for longer. "
+        "For small text, raise short_size or lower test_cfg.kernel_num."
+    )
+    wrongly_sized = "Fine-tune on labels that are drawn this way."
 
     def stride(self, config: ModelConfig) -> int:
         return 4
@@ -42,6 +48,9 @@ class PSE:
     def target_bytes(self, train: TrainData) -> int:
         return train.kernel_num // 8 + 1
 
+    def regions(self, targets: np.ndarray, train: TrainData) -> np.ndarray:
+        return np.unpackbits(targets, axis=0, count=train.kernel_num + 1, bitorder="little")
+
     def loss(
         self, logits: "paddle.Tensor", targets: "paddle.Tensor", config: ModelConfig
     ) -> dict[str, "paddle.Tensor"]:
@@ -55,6 +64,9 @@ class PSE:
             "iou_text": iou_text,
             "iou_kernel": iou_kernel,
         }
+
+    def text_threshold(self, config: TestConfig) -> float:
+        return 0.5
 
     def decode(self, logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
         return decode(logits, input_size, image_size, config)

@@ -76,7 +76,7 @@ def fit_weights(shapes: Mapping[str, Shape], weights: Mapping[str, np.ndarray], 
 
 
 def last_stage_of(weights: Mapping[str, np.ndarray]) -> str:
-    """The `model.backbone.last_stage` that a PSENet's weights have. A thin stage has no second block."""
+    """The `model.backbone.last_stage` that a detector's weights have. A thin stage has no second block."""
     first, second = (f"backbone.layer4.{block}.conv1.weight" in weights for block in (0, 1))
     return "thin" if first and not second else "full"
 

@@ -15,6 +15,7 @@ from psenet.models.weights.files import read_weights
 from psenet.models.weights.fitting import Fit, Shape, fit_weights, last_stage_of
 
 _PREFIX = "backbone."
+_BEYOND_BACKBONE = ("fc", "fpn", "det_head", "probability", "threshold")
 _DEEP_STEM_REPOSITORIES = {"resnet50": "timm/resnet50s.gluon_in1k", "resnet101": "timm/resnet101s.gluon_in1k"}
 #: timm keeps a deep stem in one Sequential, apart from its last BatchNorm.
 _DEEP_STEM_LAYERS = {
@@ -76,12 +77,12 @@ def _default(config: BackboneConfig) -> tuple[str, Path]:
 
 
 def _rename(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Give our keys to a ResNet of timm, torchvision or Paddle, or to a whole PSENet's backbone."""
+    """Give our keys to a ResNet of timm, torchvision or Paddle, or to a whole detector's backbone."""
     layers = _DEEP_STEM_LAYERS if "conv1.6.weight" in weights else {}
     renamed = {}
     for key, array in weights.items():
         layer, _, name = key.removeprefix(_PREFIX).rpartition(".")
-        if layer.partition(".")[0] not in ("fc", "fpn", "det_head") and name != "num_batches_tracked":
+        if layer.partition(".")[0] not in _BEYOND_BACKBONE and name != "num_batches_tracked":
             renamed[f"{_PREFIX}{layers.get(layer, layer)}.{_STATISTICS.get(name, name)}"] = array
     return renamed
 

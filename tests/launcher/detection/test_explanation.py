@@ -9,7 +9,7 @@ from tests.blots import HEIGHT, WIDTH, Pages, blot_predictor, box
 
 
 def explained(predictor, pages):
-    return explain(tally_share(predictor, pages), predictor.config)
+    return explain(tally_share(predictor, pages), predictor.config, predictor.family)
 
 
 def each(move):

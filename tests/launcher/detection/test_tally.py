@@ -57,7 +57,7 @@ def test_a_sweep_runs_the_network_once_and_equals_plain_evaluations():
     assert len(runs) == 6
     assert len(set(swept.values())) > 4
     for setting in settings:
-        plain = replace(predictor, config=replace(predictor.config, **setting._asdict()))
+        plain = replace(predictor, config=replace(predictor.config, **setting.by_key))
         assert swept[setting] == tally_share(plain, Pages()).counts
 
 
@@ -66,7 +66,7 @@ def test_the_best_setting_moves_no_further_than_the_evidence_asks():
     grid = grid_around(present)
     assert best_setting(dict.fromkeys(grid, Counts()), present) == present
     table = {setting: Counts(1, 2, 2, *[1 + (setting.min_score <= 0.7)] * 2) for setting in grid}
-    assert best_setting(table, present) == (0.7, 20)
+    assert best_setting(table, present) == Thresholds(0.7, 20)
 
 
 @pytest.mark.parametrize(
