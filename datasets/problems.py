@@ -1,5 +1,6 @@
 """What can be wrong with data, and how much of it a run will bear."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,6 +9,8 @@ from psenet.errors import DataError
 from psenet.system.logs import counted, one_line
 
 T = TypeVar("T")
+
+_PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z]+(?=[,.]?(?!\S))")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ def without_problems(entries: Iterable[T | Problem]) -> Iterator[T]:
             yield entry
         elif entry.fatal:
             raise DataError(str(entry))
+
+
+def grouped(problems: Iterable[Problem]) -> list[list[Problem]]:
+    """Those that start alike and have the same remedy, whatever names and numbers they quote."""
+    groups: dict[object, list[Problem]] = {}
+    for problem in problems:
+        start, remedy = (_PLAIN_WORD.findall(text) for text in (problem.message, problem.message.rpartition(". ")[2]))
+        groups.setdefault((problem.fatal, *start[:2], *remedy), []).append(problem)
+    return list(groups.values())
 
 
 def too_many(bad: int, total: int) -> bool:

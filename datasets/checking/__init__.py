@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from psenet.configs.schema.data import HOLDOUT, DataConfig, Section
-from psenet.datasets.checking.overlap import Duplicates, mispairing
+from psenet.datasets.checking.duplicates import Duplicates
+from psenet.datasets.checking.overlap import mispairing
 from psenet.datasets.checking.report import Findings, SplitReport, examine
 from psenet.datasets.formats import FORMATS
 from psenet.datasets.problems import Problem, bad_share, too_many
@@ -39,20 +40,29 @@ def check_fully(data: DataConfig, seed: int, progress: Progress) -> list[SplitRe
     for split, section in sections.items():
         if section.type != HOLDOUT:
             _open(data, split, seed, reports)
-    duplicates, train = Duplicates(), reports["train"].records
+    train = reports["train"].records
+    duplicates = {
+        split: Duplicates(report.records, train)
+        for split, report in reports.items()
+        if split != "train" and report.records and train
+    }
     for split, report in reversed(reports.items()):  # training images are compared with those before them
-        for findings in _examine_all(report, progress):
+        for index, findings in enumerate(_examine_all(report, progress)):
             report.add(findings)
-            if split == "train":
-                duplicates.compare(findings)
-            else:
-                duplicates.remember(findings, report)
+            if findings.thumbnail is None:
+                continue
+            if split in duplicates:
+                duplicates[split].remember(index, findings.thumbnail)
+            for finder in duplicates.values() if split == "train" else ():
+                finder.compare(index, findings.thumbnail)
         report.problems += report.size_warnings()
         if sections[split].on_error == "skip":
             _allow_skipping(report)
         own_source = split != "train" and sections[split].type != HOLDOUT
         if own_source and report.records and train and (problem := mispairing(report.records, train, report.key)):
             report.problems.append(problem)
+    for split, finder in duplicates.items():
+        reports[split].problems += finder.confirm()
     return list(reports.values())
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from psenet.datasets.checking.duplicates import thumbnail
 from psenet.datasets.formats.icdar2015 import looks_like_points
 from psenet.datasets.formats.labels import shown
 from psenet.datasets.images import Header
@@ -21,7 +22,6 @@ from psenet.datasets.text_sizes import text_height
 
 #: Labelling tools let a point stray this far past the border.
 _SLACK_PIXELS = 2
-_THUMBNAIL = (32, 32)
 #: The network predicts at a quarter of its input's resolution, so lower words leave it no kernel to find.
 MIN_TEXT_PIXELS = 6
 
@@ -39,8 +39,8 @@ class Findings:
     short_size: int | None = None
     #: Of the words that are not ignored, in the image's pixels.
     heights: Sequence[float] = ()
-    #: In grey, if the image was decoded.
-    thumbnail: NDArray[np.uint8] | None = None
+    #: If the image was decoded.
+    thumbnail: NDArray[np.float32] | None = None
 
 
 def examine(records: Records, index: int, *, decode: bool) -> Findings:
@@ -53,8 +53,7 @@ def examine(records: Records, index: int, *, decode: bool) -> Findings:
         findings.problems += _shape_problems(entry)
         header = entry.header()
         if decode:
-            grey = cv2.cvtColor(entry.load().image, cv2.COLOR_RGB2GRAY)
-            findings.thumbnail = cv2.resize(grey, _THUMBNAIL, interpolation=cv2.INTER_AREA)
+            findings.thumbnail = thumbnail(entry.load().image)
     except Exception as error:  # a user's class may raise anything
         message = describe_failure(findings.image, error).removeprefix(f"{findings.image}: ")
         findings.problems.append(Problem(findings.image, None, message))
@@ -71,7 +70,7 @@ def _shape_problems(entry: Entry) -> Iterator[Problem]:
             yield _warning(entry, word, "has no area. Give it 3 or more points around the word, or remove it.")
         elif not shapely.is_simple(shapely.linearrings(word.polygon)):
             yield _warning(entry, word, "crosses itself. List its points in order around the word.")
-        if len(word.polygon) == 4 and "," in word.text and looks_like_points(word.text):
+        if word.line and len(word.polygon) == 4 and "," in word.text and looks_like_points(word.text):
             yield _warning(entry, word, "has a text that looks like more points. If it is, use --format polygon.")
 
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from psenet.configs.schema import Config
     from psenet.datasets.checking.report import SplitReport
 
+_PLACES_TO_SHOW = 5
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -22,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--val", metavar="PATH", help="check these labels too, and look for their images among the training images")
     add("--draw", metavar="DIR", type=options.path, help="save augmented samples with their polygons and kernels")
     add("--samples", metavar="N", type=int, default=16, help="how many to draw; default: 16")
+    add("--all", action="store_true", help=f"list every problem; default: the first {_PLACES_TO_SHOW} of each kind")
     options.add_json(parser)
 
 
@@ -48,7 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
                 train, replace(config, data=replace(data, train=section)), arguments.draw, arguments.samples
             )
             notify(f"Drew {counted(drawn, 'sample')} in {arguments.draw}: words are green, and ignored text is red.")
-    (_print_json if arguments.json else _print_text)(reports)
+    if arguments.json:
+        _print_json(reports)
+    else:
+        _print_text(reports, None if arguments.all else _PLACES_TO_SHOW)
     return InputError.exit_code if any(problem.fatal for report in reports for problem in report.problems) else 0
 
 
@@ -75,11 +81,17 @@ def _print_json(reports: "list[SplitReport]") -> None:
     show(json.dumps({**splits["train"], "problems": problems, "splits": splits}))
 
 
-def _print_text(reports: "list[SplitReport]") -> None:
+def _print_text(reports: "list[SplitReport]", limit: int | None) -> None:
     """Errors come after the warnings, and the counts last, so that what matters most stays on the screen."""
+    from psenet.datasets.problems import grouped
+
     problems = sorted((problem for report in reports for problem in report.problems), key=lambda item: item.fatal)
-    for problem in problems:
-        show(f"{_severity(problem.fatal)}: {one_line(problem)}")
+    for group in grouped(problems):
+        severity, first = _severity(group[0].fatal), group[:limit]
+        for problem in first:
+            show(f"{severity}: {one_line(problem)}")
+        if more := len(group) - len(first):
+            show(f"  ... and {more:,} more like these: {counted(len(group), severity)} in all. --all lists them.")
     for report in reports:
         if report.records is None:
             continue

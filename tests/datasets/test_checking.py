@@ -1,11 +1,12 @@
 import json
+import random
 import re
 import struct
 import zlib
 from pathlib import Path
 
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.datasets.images import read_image
@@ -82,6 +83,54 @@ def test_a_test_image_that_was_saved_again_is_a_duplicate(tmp_path, check):
     code, _, problems = check(train, "--val", val)
     assert (code, list(problems)) == (0, [("4.jpg", None)])
     assert "6.png" in problems["4.jpg", None]
+
+
+def write_pages(folder, numbers, ink=0):
+    """White pages that differ in one short number. With `None`, a page is blank."""
+    folder.mkdir()
+    for position, number in enumerate(numbers):
+        page = Image.new("L", (400, 520), 255)
+        if number:
+            ImageDraw.Draw(page).text((40, 40), f"INVOICE\n\n{number}", ink, ImageFont.load_default(14))
+        page.save(folder / f"{position}.png")
+        (folder / f"gt_{position}.txt").write_text("40,40,100,40,100,56,40,56,INVOICE")
+    return folder
+
+
+@pytest.mark.parametrize("ink", [0, 150])
+def test_sparse_pages_are_duplicates_only_if_they_say_the_same(tmp_path, check, ink):
+    numbers = random.Random(0).sample(range(10_000, 100_000), 20)
+    train = write_pages(tmp_path / "train", [*numbers[:12], None], ink)
+    val = write_pages(tmp_path / "val", [*numbers[8:], None], ink)
+    copies = {0: ((400, 520), 30), 1: ((200, 260), 75), 2: ((620, 806), 75), 3: ((300, 300), 90)}
+    for position, (size, quality) in copies.items():
+        Image.open(val / f"{position}.png").resize(size).save(val / f"{position}.jpg", quality=quality)
+        (val / f"{position}.png").unlink()
+    code, _, problems = check(train, "--val", val)
+    assert (code, list(problems)) == (0, [(f"{position}.jpg", None) for position in copies])
+    assert all(f"{train / str(position + 8)}.png," in problems[f"{position}.jpg", None] for position in copies)
+
+
+def test_a_problem_that_repeats_is_counted_and_hides_no_other(tmp_path, check, capsys):
+    outside = [f"0,{n},400,{n},400,20,0,20,WORD {chr(97 + n)}. So" for n in range(12)]
+    (write_set(tmp_path, 9) / "gt_0.txt").write_text("\n".join([*outside, "0,0,40,20,40,0,0,20,BOW"]))
+    for number in range(1, 8):
+        (tmp_path / f"{number}.png").unlink()
+    assert main(["check", str(tmp_path)]) == 2
+    said = capsys.readouterr().out
+    assert [said.count(words) for words in ("reaches outside", "crosses itself", "there is no image")] == [5, 1, 5]
+    assert "7 more like these: 12 warnings in all" in said
+    assert "2 more like these: 7 errors in all" in said
+    assert "Errors: 7. Warnings: 13." in said
+    main(["check", str(tmp_path), "--all"])
+    assert len(re.findall("^(warning|error): ", capsys.readouterr().out, re.MULTILINE)) == len(check(tmp_path)[2]) == 20
+
+
+def test_a_text_in_json_is_never_taken_for_points(tmp_path, check):
+    write_image(tmp_path / "a.png")
+    word = {"transcription": "26,880,00", "points": [[1, 1], [30, 1], [30, 20], [1, 20]]}
+    (tmp_path / "Label.txt").write_text(f"a.png\t{json.dumps([word])}")
+    assert check(tmp_path)[::2] == (0, {})
 
 
 def test_labels_that_only_fit_the_turned_picture_are_flagged(tmp_path, check):
