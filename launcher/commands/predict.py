@@ -1,7 +1,8 @@
-"""Find the text in images, and print, save or draw its polygons."""
+"""Find the text in images and PDFs, and print, save or draw its polygons."""
 
 import argparse
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,18 +13,19 @@ from psenet.launcher.commands.output import notify, show, with_progress
 from psenet.system.logs import one_line
 
 if TYPE_CHECKING:
-    from psenet.launcher.inference.inputs import Prediction
+    from psenet.launcher.inference.inputs import Prediction, Source
     from psenet.launcher.inference.outputs import Output
 
 _DEFAULT_OUT = Path("outputs", "predictions")
 #: Print that is legible in an image is often gone once the image has shrunk by this factor.
 _GREAT_SHRINKING = 4
+_KINDS_TO_SHOW = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_model(parser)
-    add("images", metavar="IMAGE", nargs="+", help="files, folders, or patterns such as 'scans/**/*.jpg'")
+    add("images", metavar="FILE", nargs="+", help="images, PDFs, folders, or patterns such as 'scans/**/*.jpg'")
     add(
         "--out",
         metavar="DIR",
@@ -42,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=lambda text: int(text) if text.isdecimal() else text,
         help="scale each image's short side to this, or keep it with 'native'; default: as in evaluation",
     )
+    add("--dpi", type=int, help="the resolution at which a PDF's pages are drawn; default: 200")
     add("--exif", choices=("apply", "ignore"), default="apply", help="default: turn images as a viewer does")
     options.add_device(parser)
     options.add_overrides(parser)
@@ -49,37 +52,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from psenet.launcher.inference.inputs import find_images, predict_files
+    from psenet.launcher.inference.documents import DEFAULT_DPI, check_dpi
+    from psenet.launcher.inference.inputs import find_files, list_pages, predict_files
     from psenet.launcher.inference.loading import load_model
     from psenet.launcher.inference.predictor import check_short_size
 
     if arguments.short_size is not None:
         check_short_size(arguments.short_size, "--short-size")
+    dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
+    check_dpi(dpi, "--dpi")
     out = arguments.out or (_DEFAULT_OUT if arguments.draw or arguments.format else None)
-    paths = find_images(arguments.images, out)
+    paths, passed_over = find_files(arguments.images, [out] if out else [])
     model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides)
-    outputs = _open_outputs(arguments, out, paths) if out else []
+    sources = list_pages(paths)
+    outputs = _open_outputs(arguments, out, sources) if out else []
     predictor = model.predictor(model.place(arguments.device), arguments.short_size)
 
-    results = predict_files(predictor, paths, upright=arguments.exif == "apply")
-    words = unread = shrunk = turned = 0
-    for _, result in zip(with_progress(paths, "Predicting"), results, strict=True):
+    results = predict_files(predictor, sources, upright=arguments.exif == "apply", dpi=dpi)
+    done: list[Source] = []
+    words = shrunk = turned = 0
+    for source, result in zip(with_progress(sources, "Predicting"), results, strict=True):
         if isinstance(result, str):
             notify(one_line(result))
-            unread += 1
             continue
         for output in outputs:
             output.add(result)
         if arguments.json or not out:
             show(json.dumps(result.to_json()) if arguments.json else _as_text(result))
-        words += len(result.detections)
+        done.append(source)
+        words += len(result.page.words)
         turned += result.turned
-        shrunk += min(result.image.shape[:2]) > _GREAT_SHRINKING * model.short_size
+        shrunk += min(result.page.width, result.page.height) > _GREAT_SHRINKING * model.short_size
     for output in outputs:
         output.finish()
 
-    if done := len(paths) - unread:
-        notify(f"Found {_some(words, 'word')} in {_some(done, 'image')}." + (f" Wrote {out}." if out else ""))
+    if done:
+        notify(f"Found {_some(words, 'word')} in {_describe(done)}." + (f" Wrote {out}." if out else ""))
+    if passed_over:
+        notify(_describe_passed_over(passed_over))
     if turned:
         notify(
             f"Turned {_some(turned, 'image')} by EXIF, as a viewer does. For polygons in the stored pixels, "
@@ -90,18 +100,19 @@ def run(arguments: argparse.Namespace) -> None:
             f"{_some(shrunk, 'image')} shrank more than {_GREAT_SHRINKING} times, to a short side of "
             f"{model.short_size}. If small text was missed, raise --short-size, or use --short-size native."
         )
-    if unread:
-        raise DataError(f"{unread:,} of {_some(len(paths), 'image')} could not be read, for the reasons above.")
+    if unread := len(sources) - len(done):
+        noun = "page" if any(source.page for source in sources) else "image"
+        raise DataError(f"{unread:,} of {_some(len(sources), noun)} could not be read, for the reasons above.")
 
 
-def _open_outputs(arguments: argparse.Namespace, out: Path, paths: Sequence[Path]) -> list["Output"]:
+def _open_outputs(arguments: argparse.Namespace, out: Path, sources: Sequence["Source"]) -> list["Output"]:
     from psenet.launcher.inference.inputs import output_names
     from psenet.launcher.inference.outputs import LabelFile, Overlays, ResultFiles
 
     if arguments.format == "ppocrlabel" and arguments.exif == "ignore":
         raise ConfigError("--exif is ignore, but a Label.txt describes pictures as a viewer shows them. Leave it out.")
-    names = output_names(paths)
-    if renamed := [path for path in paths if names[path] != path.stem]:
+    names = output_names(sources)
+    if renamed := [source for source in sources if names[source] != source.output_name(source.path.stem)]:
         notify(
             f"{len(renamed):,} images share their names, so their outputs are named by their paths: "
             f"{one_line(renamed[0])} becomes {one_line(names[renamed[0]])}."
@@ -111,10 +122,24 @@ def _open_outputs(arguments: argparse.Namespace, out: Path, paths: Sequence[Path
 
 
 def _as_text(prediction: "Prediction") -> str:
-    lines = [f"{one_line(prediction.path)}: {_some(len(prediction.detections), 'word')}"]
+    lines = [f"{one_line(prediction.source)}: {_some(len(prediction.detections), 'word')}"]
     for found in prediction.detections:
         lines.append(f"  {found.score:.3f}  " + " ".join(f"{x:.0f},{y:.0f}" for x, y in found.polygon))
     return "\n".join(lines)
+
+
+def _describe(sources: Sequence["Source"]) -> str:
+    pages = [source.path for source in sources if source.page]
+    parts = [_some(len(sources) - len(pages), "image")] if len(sources) > len(pages) else []
+    if pages:
+        parts.append(f"{_some(len(pages), 'page')} of {_some(len(set(pages)), 'document')}")
+    return " and ".join(parts)
+
+
+def _describe_passed_over(kinds: Counter[str]) -> str:
+    listed = ", ".join(f"{number:,} {one_line(kind)}" for kind, number in kinds.most_common(_KINDS_TO_SHOW))
+    more = ", ..." if len(kinds) > _KINDS_TO_SHOW else ""
+    return f"Passed over {_some(kinds.total(), 'other file')}: {listed}{more}."
 
 
 def _some(number: int, noun: str) -> str:

@@ -4,6 +4,7 @@ loading           `load_model` and `open_model`: from a MODEL argument to weight
 runtimes          what runs a network: `EagerNetwork`, Paddle Inference or ONNX Runtime
 predictor         the one path from an image to polygons, which `reading_order` sorts
 detector          that path for other programs, as `psenet.Detector`
+documents, pages  PDFs, TIFFs and images a page at a time, and what is found on each
 inputs, outputs   the files that `psenet predict` reads and writes
 export            writes a graph, which `export_manifest` describes
 """

@@ -1,6 +1,7 @@
 """The way into a trained model from another program, which it leaves as it found it."""
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -11,12 +12,16 @@ import numpy as np
 from PIL import Image
 
 from psenet.configs.loader import ConfigLike, Overrides
-from psenet.datasets.images import decode_image, from_pillow, read_image
+from psenet.datasets.images import from_pillow
 from psenet.errors import ConfigError, DataError
+from psenet.launcher.inference.documents import DEFAULT_DPI, Document, Picture, check_dpi, open_document
 from psenet.launcher.inference.loading import Model, load_model
+from psenet.launcher.inference.pages import Page, read_page
 from psenet.launcher.inference.predictor import Network, Predictor, ShortSize, check_short_size
 from psenet.models.families import family_of
 from psenet.models.postprocess import Detection
+
+_log = logging.getLogger(__name__)
 
 ImageLike = str | os.PathLike[str] | bytes | np.ndarray
 
@@ -52,7 +57,32 @@ class Detector:
 
     def __call__(self, image: ImageLike) -> list[Detection]:
         """The words of a file, of a file's bytes, or of a uint8 (height, width, 3) RGB array, in reading order."""
-        return self._predictor(_pixels(image))
+        with _open(image, DEFAULT_DPI) as document:
+            picture = document.read(1)
+        if document.pages > 1:
+            problem = f"{document.name} has {document.pages:,} pages"
+            if picture.dpi:
+                raise DataError(f"{problem}. Read them with Detector.pages().")
+            _log.warning(f"{problem}, and only the first was read. Detector.pages() reads them all.")
+        return read_page(self._predictor, 1, picture).words
+
+    def pages(self, document: ImageLike, *, dpi: float = DEFAULT_DPI) -> Iterator[Page]:
+        """Each page of a PDF or a TIFF with its words, one at a time. Any other image is one page.
+
+        A PDF is drawn at `dpi`. Pages that cannot be read are left out, and a `DataError` names them at the end.
+        """
+        check_dpi(dpi, "dpi")
+        problems = []
+        with _open(document, dpi) as opened:
+            for number in range(1, opened.pages + 1):
+                try:
+                    picture = opened.read(number)
+                except DataError as error:
+                    problems.append(str(error))
+                else:
+                    yield read_page(self._predictor, number, picture)
+        if problems:
+            raise DataError("\n".join(problems))
 
 
 def _path(path: str | os.PathLike[str]) -> Path:
@@ -63,11 +93,23 @@ def _path(path: str | os.PathLike[str]) -> Path:
     return given
 
 
-def _pixels(image: ImageLike) -> np.ndarray:
+def _open(image: ImageLike, dpi: float) -> contextlib.AbstractContextManager[Document]:
     if isinstance(image, str | os.PathLike):
-        return read_image(_path(image), upright=True)
+        return open_document(_path(image), dpi=dpi)
     if isinstance(image, bytes | bytearray | memoryview):
-        return decode_image(bytes(image), f"the image of {len(image):,} bytes", upright=True)
+        return open_document(bytes(image), dpi=dpi)
+    return contextlib.nullcontext(_Array(_pixels(image)))
+
+
+class _Array(Document):
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._pixels = pixels
+
+    def read(self, number: int) -> Picture:
+        return Picture(self._pixels)
+
+
+def _pixels(image: object) -> np.ndarray:
     found = f"a {type(image).__name__}"
     if hasattr(image, "__array_interface__"):
         pixels = from_pillow(image) if isinstance(image, Image.Image) else np.asarray(image)

@@ -1,101 +1,192 @@
-"""Turns files, folders and patterns into a list of images, each with a name of its own for its outputs."""
+"""Turns files, folders and patterns into a list of pages, each with a name of its own for its outputs."""
 
+import contextlib
 import glob
 import os
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, count, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from psenet.datasets.files import file_names, natural_key, subfolders
-from psenet.datasets.images import IMAGE_SUFFIXES, decode_image, read_encoded, read_header
+from psenet.datasets.files import file_names, folded, natural_key, subfolders
+from psenet.datasets.images import IMAGE_SUFFIXES
 from psenet.datasets.scoring.results import distinct_names
 from psenet.errors import DataError
+from psenet.launcher.inference.documents import DEFAULT_DPI, Picture, open_document
+from psenet.launcher.inference.pages import Page, to_page, with_square_pixels
 from psenet.launcher.inference.predictor import Predictor
 from psenet.models.postprocess import Detection
 
 #: How the names of our own overlays end. They are taken as input only when named one by one.
 OVERLAY_SUFFIX = ".overlay.jpg"
+_SUFFIXES = IMAGE_SUFFIXES | {".pdf"}
 
 
-def find_images(arguments: Sequence[str], out: Path | None = None) -> list[Path]:
-    """Each image once, in the order given. A file that is missing stays in the list, to be reported in its turn.
+class Source(NamedTuple):
+    """A plain image, or one page of a PDF or of a multi-page TIFF."""
 
-    The search of a folder does not enter `out`, which may hold copies from an earlier run.
+    path: Path
+    #: From 1, and None for a plain image.
+    page: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}, page {self.page}" if self.page else str(self.path)
+
+    def output_name(self, stem: str) -> str:
+        return f"{stem}_p{self.page:04d}" if self.page else stem
+
+
+def find_files(arguments: Sequence[str], outputs: Sequence[Path] = ()) -> tuple[list[Path], Counter[str]]:
+    """Each image and PDF once, in the order given, and how many other files of each kind were passed over.
+
+    A file that is missing stays in the list, to be reported in its turn. The search of a folder does not enter
+    `outputs`, which may hold copies from an earlier run.
     """
-    images: dict[str, Path] = {}
+    taken: dict[str, Path] = {}
+    passed_over: dict[str, str] = {}
+    avoided = {folder.resolve() for folder in outputs}
     for argument in map(os.path.expanduser, arguments):
+        found: list[tuple[Path, str | None]]
         if os.path.isdir(argument):
-            found = list(_walk(Path(argument), out))
+            found = list(_walk(Path(argument), avoided))
         elif os.path.exists(argument) or not re.search(r"[*?[]", argument):
-            found = [Path(argument)]
+            found = [(Path(argument), None)]
         else:  # Windows shells leave patterns to the program
-            matches = map(Path, sorted(glob.glob(argument, recursive=True), key=natural_key))
-            found = [path for match in matches for path in (_walk(match, out) if match.is_dir() else [match])]
-            found = [path for path in found if _is_image(path.name)]
-        if not found:
-            raise DataError(f"{argument}: no image was found there. Give JPEG, PNG, BMP, GIF, TIFF or WebP files.")
-        for path in found:
-            images.setdefault(os.path.normcase(os.path.abspath(path)), path)
-    return list(images.values())
+            found = []
+            for match in map(Path, sorted(glob.glob(argument, recursive=True), key=natural_key)):
+                found += _walk(match, avoided) if match.is_dir() else [(match, _other_kind(match.name))]
+        if all(kind for _, kind in found):
+            raise DataError(f"{argument}: no image was found there. Give PDF, JPEG, PNG, BMP, GIF, TIFF or WebP files.")
+        for path, kind in found:
+            key = os.path.normcase(os.path.abspath(path))
+            if kind:
+                passed_over[key] = kind
+            else:
+                taken.setdefault(key, path)
+    return list(taken.values()), Counter(kind for key, kind in passed_over.items() if key not in taken)
 
 
-def output_names(images: Sequence[Path]) -> dict[Path, str]:
-    """An image's stem, or where several share one, as much of their paths as tells them apart."""
-    paths = ["/".join(Path(os.path.abspath(path)).parts[1:]) for path in images]
-    return dict(zip(images, distinct_names(paths, lambda path: Path(path).stem), strict=True))
+def _walk(folder: Path, avoided: set[Path]) -> Iterator[tuple[Path, str | None]]:
+    """Each entry, and what kind it is if it is to be passed over."""
+    names, folders = file_names(folder), subfolders(folder)
+    yield from ((folder / name, _other_kind(name)) for name in names)
+    hidden = set(os.listdir(folder)).difference(names, (subfolder.name for subfolder in folders))
+    yield from ((folder / name, "hidden") for name in hidden)
+    for subfolder in folders:
+        if subfolder.is_symlink():  # it may loop
+            yield subfolder, "linked folder"
+        elif subfolder.resolve() in avoided:
+            yield subfolder, "output folder"
+        else:
+            yield from _walk(subfolder, avoided)
 
 
-def _walk(folder: Path, out: Path | None) -> Iterator[Path]:
-    yield from (folder / name for name in file_names(folder) if _is_image(name))
-    for subfolder in subfolders(folder):
-        if not subfolder.is_symlink() and not (out and subfolder.resolve() == out.resolve()):  # a link may loop
-            yield from _walk(subfolder, out)
+def _other_kind(name: str) -> str | None:
+    if name.endswith(OVERLAY_SUFFIX):
+        return OVERLAY_SUFFIX
+    suffix = os.path.splitext(name)[1].lower()
+    return None if suffix in _SUFFIXES else suffix or "without a suffix"
 
 
-def _is_image(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES and not name.endswith(OVERLAY_SUFFIX)
+def list_pages(paths: Sequence[Path]) -> list[Source]:
+    """Decodes nothing. A file that cannot be opened counts as one image, to be reported in its turn."""
+    sources = []
+    for path in paths:
+        numbers: Sequence[int | None] = [None]
+        if os.path.isfile(path):  # a pipe can be read only once
+            with contextlib.suppress(DataError), open_document(path) as document:
+                numbers = range(1, document.pages + 1) if document.paged else numbers
+        sources += [Source(path, number) for number in numbers]
+    return sources
+
+
+def output_names(sources: Sequence[Source]) -> dict[Source, str]:
+    """A file's stem, or where several share one, as much of their paths as tells them apart. Then a page's number.
+
+    An image's name never depends on the PDFs beside it: where `a.pdf` would take the name of `a_p0001.png`, it yields.
+    """
+    paths = dict.fromkeys(source.path for source in sources)
+    pdfs = {path: None for path in paths if path.suffix.lower() == ".pdf"}
+    stems = _distinct_stems([path for path in paths if path not in pdfs]) | _distinct_stems(list(pdfs))
+    names = {source: stems[source.path] for source in sources if not source.page and source.path not in pdfs}
+    taken = set(map(folded, names.values()))
+    for path, group in groupby([source for source in sources if source not in names], lambda source: source.path):
+        pages, longer = list(group), f"{stems[path]}_{path.suffix[1:]}"
+        choices = chain([stems[path], longer], (f"{longer}_{number}" for number in count(2)))
+        stem = next(stem for stem in choices if taken.isdisjoint(folded(page.output_name(stem)) for page in pages))
+        names |= {page: page.output_name(stem) for page in pages}
+        taken.update(folded(names[page]) for page in pages)
+    return names
+
+
+def _distinct_stems(files: Sequence[Path]) -> dict[Path, str]:
+    paths = ["/".join(Path(os.path.abspath(path)).parts[1:]) for path in files]
+    return dict(zip(files, distinct_names(paths, lambda path: Path(path).stem), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    path: Path
-    #: Uint8 (height, width, 3) RGB: the picture that the polygons lie in.
-    image: np.ndarray
+    source: Source
+    page: Page
     #: Whether its EXIF orientation made it differ from the stored pixels.
     turned: bool
-    detections: list[Detection]
+
+    @property
+    def detections(self) -> Sequence[Detection]:
+        """What the outputs hold."""
+        return self.page.words
+
+    def place(self) -> dict[str, Any]:
+        """What it takes to map a polygon back to its document."""
+        page = self.page
+        place = {"image": str(self.source.path), "page": page.number, "width": page.width, "height": page.height}
+        return place | ({"dpi": page.dpi} if page.dpi else {})
 
     def to_json(self) -> dict[str, Any]:
-        detections = [
-            {"polygon": found.polygon.astype(int).tolist(), "score": round(found.score, 4)} for found in self.detections
-        ]
-        height, width = self.image.shape[:2]
-        return {"image": str(self.path), "width": width, "height": height, "detections": detections}
+        return self.place() | {"detections": list(map(detection_to_json, self.page.words))}
 
 
-def predict_files(predictor: Predictor, paths: Sequence[Path], upright: bool) -> Iterator[Prediction | str]:
-    """For each path in order: its prediction, or the reason why it could not be read."""
-    waiting: deque[tuple[Path, np.ndarray, bool] | str] = deque()
+def detection_to_json(found: Detection) -> dict[str, Any]:
+    return {"polygon": found.polygon.astype(int).tolist(), "score": round(found.score, 4)}
+
+
+def predict_files(
+    predictor: Predictor, sources: Sequence[Source], *, upright: bool = True, dpi: float = DEFAULT_DPI
+) -> Iterator[Prediction | str]:
+    """For each source in order: its prediction, or the reason why it could not be read."""
+    waiting: deque[tuple[Source, Picture] | str] = deque()
 
     def readable() -> Iterator[np.ndarray]:
-        for path in paths:
-            try:
-                data = read_encoded(path)
-                image = decode_image(data, str(path), upright=upright)
-            except DataError as error:
-                missing = isinstance(error.__cause__, FileNotFoundError)  # a folder may as well have been meant
-                waiting.append(f"{path}: no such file or folder. Check the path." if missing else str(error))
-            else:
-                waiting.append((path, image, upright and read_header(data, str(path)).orientation != 1))
-                yield image
+        for source, picture in zip(sources, _read_all(sources, upright, dpi), strict=True):
+            waiting.append(picture if isinstance(picture, str) else (source, picture))
+            if not isinstance(picture, str):
+                yield with_square_pixels(picture)
 
-    for detections in predictor.many(readable()):
+    for words in predictor.many(readable()):
         while isinstance(first := waiting.popleft(), str):
             yield first
-        yield Prediction(*first, detections)
+        source, picture = first
+        yield Prediction(source, to_page(source.page or 1, picture, words), picture.turned)
     yield from map(str, waiting)
+
+
+def _read_all(sources: Sequence[Source], upright: bool, dpi: float) -> Iterator[Picture | str]:
+    """Each document stays open for all of its pages."""
+    for path, group in groupby(sources, lambda source: source.path):
+        pages = list(group)
+        with contextlib.ExitStack() as stack:
+            document = None
+            for source in pages:
+                try:
+                    document = document or stack.enter_context(open_document(path, dpi=dpi, upright=upright))
+                    if document.pages != len(pages):
+                        raise DataError(f"{path}: it is a pipe, or is still being written. Give a finished file.")
+                    yield document.read(source.page or 1)
+                except DataError as error:
+                    missing = isinstance(error.__cause__, FileNotFoundError)  # a folder may as well have been meant
+                    yield f"{path}: no such file or folder. Check the path." if missing else str(error)

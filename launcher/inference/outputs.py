@@ -11,11 +11,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from psenet.datasets.images import IMAGE_SUFFIXES
+from psenet.datasets.images import IMAGE_SUFFIXES, encode_png, read_image
 from psenet.datasets.scoring import format_result
 from psenet.datasets.scoring.results import fitted_name, result_file_name
 from psenet.errors import ConfigError, StorageError
-from psenet.launcher.inference.inputs import OVERLAY_SUFFIX, Prediction
+from psenet.launcher.inference.inputs import OVERLAY_SUFFIX, Prediction, Source
 from psenet.models.postprocess import Detection
 from psenet.system import files
 
@@ -24,9 +24,9 @@ _UNREAD = "TEMPORARY"
 
 
 class Output:
-    """One kind of file in `folder`. `names` has a distinct stem for each image."""
+    """One kind of file in `folder`. `names` has a distinct stem for each image, and each page of a document."""
 
-    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+    def __init__(self, folder: Path, names: Mapping[Source, str]) -> None:
         if os.path.isfile(folder):
             raise ConfigError(f"{folder} is a file. Give --out a folder.")
         self._folder, self._names = folder, names
@@ -43,59 +43,85 @@ class ResultFiles(Output):
 
     def add(self, prediction: Prediction) -> None:
         text = format_result([found.polygon for found in prediction.detections])
-        _write(self._folder / result_file_name(self._names[prediction.path]), text.encode())
+        _write(self._folder / result_file_name(self._names[prediction.source]), text.encode())
 
 
 class Overlays(Output):
-    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+    def __init__(self, folder: Path, names: Mapping[Source, str]) -> None:
         super().__init__(folder / "overlays", names)
-        inputs = {path.resolve() for path in names}
-        for path in names:
-            if (target := self._target(path)).resolve() in inputs:
-                raise ConfigError(f"{target} is an input, and the overlay of {path} would replace it. Change --out.")
+        inputs = {source.path.resolve() for source in names}
+        for source in names:
+            if (target := self._target(source)).resolve() in inputs:
+                raise ConfigError(f"{target} is an input, and the overlay of {source} would replace it. Change --out.")
 
     def add(self, prediction: Prediction) -> None:
-        _write(self._target(prediction.path), encode_overlay(prediction.image, prediction.detections))
+        _write(self._target(prediction.source), encode_overlay(prediction.page.image, prediction.detections))
 
-    def _target(self, image: Path) -> Path:
-        return self._folder / fitted_name(self._names[image], OVERLAY_SUFFIX)
+    def _target(self, source: Source) -> Path:
+        return self._folder / fitted_name(self._names[source], OVERLAY_SUFFIX)
 
 
-class LabelFile(Output):
-    """`Label.txt`. PPOCRLabel looks for it beside the images, so those that lie elsewhere are copied to it."""
+class BesidePictures(Output):
+    """For labelling tools, which look for labels beside the pictures.
 
-    def __init__(self, folder: Path, names: Mapping[Path, str]) -> None:
+    Images that lie elsewhere are copied to the folder, and the pages of documents are saved there as PNG files.
+    """
+
+    def __init__(self, folder: Path, names: Mapping[Source, str]) -> None:
         super().__init__(folder, names)
+        for source in names:
+            copied = not source.page and os.path.isfile(source.path) and self._picture(source).exists()
+            if copied and not filecmp.cmp(source.path, self._picture(source), shallow=False):
+                raise self._in_the_way(source)
+
+    def _place_picture(self, prediction: Prediction) -> Path:
+        source, target = prediction.source, self._picture(prediction.source)
+        if target.exists():
+            if source.page and not np.array_equal(read_image(target), prediction.page.image):
+                raise self._in_the_way(source)
+        elif source.page:
+            _write(target, encode_png(prediction.page.image))
+        else:
+            with _writing(target):
+                files.copy(source.path, target, contested=True)  # not a link: PPOCRLabel turns pictures in place
+        return target
+
+    def _picture(self, source: Source) -> Path:
+        """Where the picture has to be, under a name that fits on a line and that a reader will take for an image."""
+        suffix = ".png" if source.page else source.path.suffix
+        name = self._names[source] + suffix
+        if not source.page and source.path.parent.resolve() == self._folder.resolve():
+            name = source.path.name
+        name = re.sub(r"^\.|[\x00-\x1f\\]", lambda match: f"%{ord(match[0]):02X}", name)
+        stem, suffix = os.path.splitext(name) if suffix.lower() in IMAGE_SUFFIXES else (name, ".jpg")
+        return self._folder / fitted_name(stem, suffix)
+
+    def _in_the_way(self, source: Source) -> ConfigError:
+        target = self._picture(source)
+        return ConfigError(f"{target} is another picture than {source}, which would replace it. Change --out.")
+
+
+class LabelFile(BesidePictures):
+    """`Label.txt`, for PPOCRLabel."""
+
+    def __init__(self, folder: Path, names: Mapping[Source, str]) -> None:
         self._file, self._lines = folder / "Label.txt", list[str]()
         if self._file.exists():
             raise ConfigError(f"{self._file} exists, and may hold corrections. Move it away, or change --out.")
-        for path in filter(os.path.isfile, names):
-            if (target := self._target(path)).exists() and not filecmp.cmp(path, target, shallow=False):
-                raise ConfigError(f"{target} is another picture than {path}, which would replace it. Change --out.")
+        super().__init__(folder, names)
 
     def add(self, prediction: Prediction) -> None:
-        if not (target := self._target(prediction.path)).exists():
-            with _writing(target):
-                files.copy(prediction.path, target, contested=True)  # not a link: PPOCRLabel turns pictures in place
+        picture = self._place_picture(prediction)
         words = [
             {"transcription": _UNREAD, "points": found.polygon.astype(int).tolist(), "difficult": False}
             for found in prediction.detections
         ]
         # PPOCRLabel's paths start at the parent of the folder.
-        self._lines.append(f"{self._folder.resolve().name}/{target.name}\t{json.dumps(words)}\n")
+        self._lines.append(f"{self._folder.resolve().name}/{picture.name}\t{json.dumps(words)}\n")
 
     def finish(self) -> None:
         if self._lines:
             _write(self._file, "".join(self._lines).encode(errors="surrogateescape"))
-
-    def _target(self, image: Path) -> Path:
-        """Where the picture has to be, under a name that fits on a line and that a reader will take for an image."""
-        name = self._names[image] + image.suffix
-        if image.parent.resolve() == self._folder.resolve():
-            name = image.name
-        name = re.sub(r"^\.|[\x00-\x1f\\]", lambda match: f"%{ord(match[0]):02X}", name)
-        stem, suffix = os.path.splitext(name) if image.suffix.lower() in IMAGE_SUFFIXES else (name, ".jpg")
-        return self._folder / fitted_name(stem, suffix)
 
 
 def _write(path: Path, content: bytes) -> None:

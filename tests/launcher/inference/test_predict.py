@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 import psenet
 from psenet.datasets.images import read_image
 from psenet.datasets.sources import open_split
-from psenet.launcher.inference.inputs import find_images, output_names
+from psenet.launcher.inference.inputs import Source, find_files, output_names
 from tests.runs import TINY, linux_only, snapshot
 
 
@@ -97,7 +97,7 @@ def test_files_folders_and_patterns_give_each_image_once():
         Path(name).touch()
 
     def found(*arguments):
-        return [path.as_posix() for path in find_images(arguments, Path("a/out"))]
+        return [path.as_posix() for path in find_files(arguments, [Path("a/out")])[0]]
 
     assert found("b/[x].png", "a", "a/2.png") == ["b/[x].png", "a/2.png", "a/10.JPG", "a/deep/3.jpg"]
     assert found("**/3.*") == found("a/d*") == ["a/deep/3.jpg"]
@@ -107,7 +107,7 @@ def test_files_folders_and_patterns_give_each_image_once():
 
 
 def test_images_with_one_stem_get_outputs_of_their_own():
-    paths = [Path(name) for name in ("s/a/x.jpg", "s/b/X.jpg", "s/b/x.png", "s/a_x.jpg", "s/y.jpg")]
+    paths = [Source(Path(name)) for name in ("s/a/x.jpg", "s/b/X.jpg", "s/b/x.png", "s/a_x.jpg", "s/y.jpg")]
     assert list(map(output_names(paths).get, paths)) == ["a_x_2", "b_X_jpg", "b_x_png", "a_x", "y"]
 
 
