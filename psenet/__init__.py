@@ -21,18 +21,32 @@ if TYPE_CHECKING:
     from psenet.datasets.loading.loader import make_loader
     from psenet.launcher.engine.task import Task
     from psenet.launcher.inference.detector import Detector
+    from psenet.launcher.inference.lines import Line
     from psenet.launcher.inference.pages import Page
     from psenet.launcher.runtime.launch import launch
     from psenet.launcher.train import train
     from psenet.models.postprocess import Detection
 
-__all__ = ["Config", "Detection", "Detector", "Page", "Task", "errors", "launch", "load_config", "make_loader", "train"]
+__all__ = [
+    "Config",
+    "Detection",
+    "Detector",
+    "Line",
+    "Page",
+    "Task",
+    "errors",
+    "launch",
+    "load_config",
+    "make_loader",
+    "train",
+]
 
 # Imported on first use, so that `psenet --help` does not wait for NumPy or Paddle.
 _HOMES = {
     "Config": "psenet.configs.schema",
     "Detection": "psenet.models.postprocess",
     "Detector": "psenet.launcher.inference.detector",
+    "Line": "psenet.launcher.inference.lines",
     "Page": "psenet.launcher.inference.pages",
     "Task": "psenet.launcher.engine.task",
     "launch": "psenet.launcher.runtime.launch",

@@ -37,6 +37,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("icdar", "ppocrlabel"),
         help="icdar (the default): res_<image>.txt files; ppocrlabel: a Label.txt to correct and train on",
     )
+    add("--lines", action="store_true", help="join words into lines in reading order, and give those")
+    add("--crops", metavar="DIR", type=options.path, help="save each word or line upright there, for a recogniser")
     add("--draw", action="store_true", help="also save each image with its polygons drawn")
     add(
         "--short-size",
@@ -62,32 +64,36 @@ def run(arguments: argparse.Namespace) -> None:
     dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
     check_dpi(dpi, "--dpi")
     out = arguments.out or (_DEFAULT_OUT if arguments.draw or arguments.format else None)
-    paths, passed_over = find_files(arguments.images, [out] if out else [])
+    folders = [folder for folder in dict.fromkeys([out, arguments.crops]) if folder]
+    paths, passed_over = find_files(arguments.images, folders)
     model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides)
     sources = list_pages(paths)
-    outputs = _open_outputs(arguments, out, sources) if out else []
+    outputs = _open_outputs(arguments, out, sources) if folders else []
     predictor = model.predictor(model.place(arguments.device), arguments.short_size)
 
-    results = predict_files(predictor, sources, upright=arguments.exif == "apply", dpi=dpi)
+    results = predict_files(predictor, sources, upright=arguments.exif == "apply", dpi=dpi, lines=arguments.lines)
     done: list[Source] = []
-    words = shrunk = turned = 0
+    words = lines = shrunk = turned = 0
     for source, result in zip(with_progress(sources, "Predicting"), results, strict=True):
         if isinstance(result, str):
             notify(one_line(result))
             continue
         for output in outputs:
             output.add(result)
-        if arguments.json or not out:
+        if arguments.json or not folders:
             show(json.dumps(result.to_json()) if arguments.json else _as_text(result))
         done.append(source)
         words += len(result.page.words)
+        lines += len(result.page.lines) if arguments.lines else 0
         turned += result.turned
         shrunk += min(result.page.width, result.page.height) > _GREAT_SHRINKING * model.short_size
     for output in outputs:
         output.finish()
 
     if done:
-        notify(f"Found {_some(words, 'word')} in {_describe(done)}." + (f" Wrote {out}." if out else ""))
+        found = _some(words, "word") + (f" on {_some(lines, 'line')}" if arguments.lines else "")
+        wrote = f" Wrote {' and '.join(map(str, folders))}." if folders else ""
+        notify(f"Found {found} in {_describe(done)}.{wrote}")
     if passed_over:
         notify(_describe_passed_over(passed_over))
     if turned:
@@ -105,9 +111,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise DataError(f"{unread:,} of {_some(len(sources), noun)} could not be read, for the reasons above.")
 
 
-def _open_outputs(arguments: argparse.Namespace, out: Path, sources: Sequence["Source"]) -> list["Output"]:
+def _open_outputs(arguments: argparse.Namespace, out: Path | None, sources: Sequence["Source"]) -> list["Output"]:
     from psenet.launcher.inference.inputs import output_names
-    from psenet.launcher.inference.outputs import LabelFile, Overlays, ResultFiles
+    from psenet.launcher.inference.outputs import Crops, LabelFile, Overlays, ResultFiles
 
     if arguments.format == "ppocrlabel" and arguments.exif == "ignore":
         raise ConfigError("--exif is ignore, but a Label.txt describes pictures as a viewer shows them. Leave it out.")
@@ -118,11 +124,13 @@ def _open_outputs(arguments: argparse.Namespace, out: Path, sources: Sequence["S
             f"{one_line(renamed[0])} becomes {one_line(names[renamed[0]])}."
         )
     polygons = LabelFile if arguments.format == "ppocrlabel" else ResultFiles
-    return [polygons(out, names), *([Overlays(out, names)] if arguments.draw else [])]
+    kinds = [(polygons, out), (Overlays, out if arguments.draw else None), (Crops, arguments.crops)]
+    return [kind(folder, names) for kind, folder in kinds if folder]
 
 
 def _as_text(prediction: "Prediction") -> str:
-    lines = [f"{one_line(prediction.source)}: {_some(len(prediction.detections), 'word')}"]
+    noun = "line" if prediction.by_lines else "word"
+    lines = [f"{one_line(prediction.source)}: {_some(len(prediction.detections), noun)}"]
     for found in prediction.detections:
         lines.append(f"  {found.score:.3f}  " + " ".join(f"{x:.0f},{y:.0f}" for x, y in found.polygon))
     return "\n".join(lines)

@@ -5,6 +5,7 @@ runtimes          what runs a network: `EagerNetwork`, Paddle Inference or ONNX 
 predictor         the one path from an image to polygons, which `reading_order` sorts
 detector          that path for other programs, as `psenet.Detector`
 documents, pages  PDFs, TIFFs and images a page at a time, and what is found on each
+lines, strips     words joined into lines and columns, and the geometry of upright crops
 inputs, outputs   the files that `psenet predict` reads and writes
 export            writes a graph, which `export_manifest` describes
 """

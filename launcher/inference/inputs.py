@@ -135,11 +135,12 @@ class Prediction:
     page: Page
     #: Whether its EXIF orientation made it differ from the stored pixels.
     turned: bool
+    by_lines: bool = False
 
     @property
     def detections(self) -> Sequence[Detection]:
-        """What the outputs hold."""
-        return self.page.words
+        """What the outputs hold: the words, or the lines."""
+        return self.page.lines if self.by_lines else self.page.words
 
     def place(self) -> dict[str, Any]:
         """What it takes to map a polygon back to its document."""
@@ -148,7 +149,14 @@ class Prediction:
         return place | ({"dpi": page.dpi} if page.dpi else {})
 
     def to_json(self) -> dict[str, Any]:
-        return self.place() | {"detections": list(map(detection_to_json, self.page.words))}
+        result = self.place() | {"detections": list(map(detection_to_json, self.page.words))}
+        if self.by_lines:
+            positions = {word: position for position, word in enumerate(self.page.words)}
+            result["lines"] = [
+                detection_to_json(line) | {"words": [positions[word] for word in line.words]}
+                for line in self.page.lines
+            ]
+        return result
 
 
 def detection_to_json(found: Detection) -> dict[str, Any]:
@@ -156,7 +164,12 @@ def detection_to_json(found: Detection) -> dict[str, Any]:
 
 
 def predict_files(
-    predictor: Predictor, sources: Sequence[Source], *, upright: bool = True, dpi: float = DEFAULT_DPI
+    predictor: Predictor,
+    sources: Sequence[Source],
+    *,
+    upright: bool = True,
+    dpi: float = DEFAULT_DPI,
+    lines: bool = False,
 ) -> Iterator[Prediction | str]:
     """For each source in order: its prediction, or the reason why it could not be read."""
     waiting: deque[tuple[Source, Picture] | str] = deque()
@@ -171,7 +184,7 @@ def predict_files(
         while isinstance(first := waiting.popleft(), str):
             yield first
         source, picture = first
-        yield Prediction(source, to_page(source.page or 1, picture, words), picture.turned)
+        yield Prediction(source, to_page(source.page or 1, picture, words), picture.turned, lines)
     yield from map(str, waiting)
 
 

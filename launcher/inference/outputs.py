@@ -1,4 +1,4 @@
-"""What `--out` holds. Whatever could be in the way is found before the first image is run."""
+"""What `--out` and `--crops` hold. Whatever could be in the way is found before the first image is run."""
 
 import contextlib
 import filecmp
@@ -11,11 +11,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from psenet.datasets.files import file_names
 from psenet.datasets.images import IMAGE_SUFFIXES, encode_png, read_image
 from psenet.datasets.scoring import format_result
 from psenet.datasets.scoring.results import fitted_name, result_file_name
 from psenet.errors import ConfigError, StorageError
-from psenet.launcher.inference.inputs import OVERLAY_SUFFIX, Prediction, Source
+from psenet.launcher.inference.inputs import OVERLAY_SUFFIX, Prediction, Source, detection_to_json
 from psenet.models.postprocess import Detection
 from psenet.system import files
 
@@ -26,9 +27,12 @@ _UNREAD = "TEMPORARY"
 class Output:
     """One kind of file in `folder`. `names` has a distinct stem for each image, and each page of a document."""
 
+    #: The one that names `folder`, for messages.
+    option = "--out"
+
     def __init__(self, folder: Path, names: Mapping[Source, str]) -> None:
         if os.path.isfile(folder):
-            raise ConfigError(f"{folder} is a file. Give --out a folder.")
+            raise ConfigError(f"{folder} is a file. Give {self.option} a folder.")
         self._folder, self._names = folder, names
 
     def add(self, prediction: Prediction) -> None:
@@ -124,18 +128,40 @@ class LabelFile(BesidePictures):
             _write(self._file, "".join(self._lines).encode(errors="surrogateescape"))
 
 
+class Crops(Output):
+    """`<image>_0001.png` and so on in reading order, and `index.jsonl` with a row for each."""
+
+    option = "--crops"
+
+    def __init__(self, folder: Path, names: Mapping[Source, str]) -> None:
+        super().__init__(folder, names)
+        if os.path.isdir(folder) and file_names(folder):  # a recogniser would read old crops among the new
+            raise ConfigError(f"{folder} already holds files. Remove them, or give --crops a new folder.")
+
+    def add(self, prediction: Prediction) -> None:
+        """A page's rows follow its crops, so after an interruption the index names only whole files."""
+        rows = []
+        with _writing(index := self._folder / "index.jsonl", self.option):
+            for number, found in enumerate(prediction.detections, 1):
+                name = fitted_name(self._names[prediction.source], f"_{number:04d}.png")
+                (self._folder / name).write_bytes(encode_png(prediction.page.crop(found)))
+                rows.append(json.dumps({"crop": name} | prediction.place() | detection_to_json(found)) + "\n")
+            with index.open("ab") as file:
+                file.write("".join(rows).encode())
+
+
 def _write(path: Path, content: bytes) -> None:
     with _writing(path), files.replacing(path, contested=True) as file:
         file.write(content)
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _writing(path: Path, option: str = Output.option) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise StorageError(f"{path}: cannot write there ({error.strerror}). Choose another --out.") from error
+        raise StorageError(f"{path}: cannot write there ({error.strerror}). Choose another {option}.") from error
 
 
 #: BGR. They take turns, so that neighbours that were found apart do not look like one word.

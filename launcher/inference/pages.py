@@ -1,13 +1,20 @@
-"""A page with the words that were found on it."""
+"""A page with the words that were found on it, their lines, and their crops."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import cv2
 import numpy as np
 
 from psenet.launcher.inference.documents import Picture
+from psenet.launcher.inference.lines import Line, find_lines
 from psenet.launcher.inference.predictor import Predictor
+from psenet.launcher.inference.reading_order import page_slant
+from psenet.launcher.inference.strips import fit_strip, unroll
 from psenet.models.postprocess import Detection
+
+#: In heights of the text. A polygon often clips the tips of letters, which a recogniser needs.
+_CROP_MARGIN = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +44,25 @@ class Page:
     def dpi(self) -> float | None:
         """What a PDF's page was drawn at, so that a pixel is 72 / dpi points. None for other files."""
         return self._picture.dpi
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        """The words joined into lines, in reading order: column by column in running text, and else row by row."""
+        return find_lines(self.words, (self.height, self.width), self._picture.pixel_aspect)
+
+    def crop(self, found: Detection) -> np.ndarray:
+        """A word or a line as uint8 (height, width, 3) RGB: upright, straightened, and with a small margin."""
+        strip = fit_strip(self._unsquashed(found), *self._slant_and_text_height)
+        return unroll(self.image, strip, _CROP_MARGIN, self._picture.pixel_aspect)
+
+    @cached_property
+    def _slant_and_text_height(self) -> tuple[float, float]:
+        polygons = list(map(self._unsquashed, self.words))
+        heights = [min(cv2.minAreaRect(polygon)[1]) for polygon in polygons]
+        return page_slant(polygons), float(np.median(heights or [0]))
+
+    def _unsquashed(self, found: Detection) -> np.ndarray:
+        return ((found.polygon + 0.5) * (1, self._picture.pixel_aspect) - 0.5).astype(np.float32)
 
 
 def read_page(predictor: Predictor, number: int, picture: Picture) -> Page:

@@ -1,4 +1,4 @@
-"""Reading order: lines from top to bottom, and each line from left to right."""
+"""Reading order: rows from top to bottom, and each row from left to right."""
 
 import math
 from collections.abc import Sequence
@@ -10,31 +10,42 @@ from psenet.models.postprocess import Detection
 
 
 def in_reading_order(detections: Sequence[Detection]) -> list[Detection]:
-    """Lines may slant, as in a scan that is askew. Columns are not told apart."""
-    angle = _slant([found.polygon for found in detections])
-    level = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-    polygons = [found.polygon @ level for found in detections]
-    bands = [(float(polygon[:, 1].min()), float(polygon[:, 1].max())) for polygon in polygons]
+    """Rows may slant, as in a scan that is askew. Columns are not told apart: `lines` does that."""
+    level = levelling(page_slant([found.polygon for found in detections]))
+    return [detections[index] for index in by_rows(boxes_of([found.polygon @ level for found in detections]))]
 
-    lines: list[list[int]] = []
-    # A line is as high as its lowest word, so that a tall one does not join the lines beside it.
-    line_top = line_bottom = -math.inf
+
+def boxes_of(polygons: Sequence[np.ndarray]) -> np.ndarray:
+    """Float64 (n, 4): left, top, right and bottom."""
+    return np.array([[*polygon.min(axis=0), *polygon.max(axis=0)] for polygon in polygons], float).reshape(-1, 4)
+
+
+def by_rows(boxes: np.ndarray) -> list[int]:
+    lefts, bands = boxes[:, 0].tolist(), boxes[:, 1::2].tolist()
+    rows: list[list[int]] = []
+    # A row is as high as its lowest word, so that a tall one does not join the rows beside it.
+    row_top = row_bottom = -math.inf
     for index in sorted(range(len(bands)), key=lambda index: sum(bands[index])):
         top, bottom = bands[index]
-        joins = min(bottom, line_bottom) - max(top, line_top) > min(bottom - top, line_bottom - line_top) / 2
+        joins = min(bottom, row_bottom) - max(top, row_top) > min(bottom - top, row_bottom - row_top) / 2
         if not joins:
-            lines.append([])
-        if not joins or bottom - top < line_bottom - line_top:
-            line_top, line_bottom = top, bottom
-        lines[-1].append(index)
-    return [detections[index] for line in lines for index in sorted(line, key=lambda at: polygons[at][:, 0].min())]
+            rows.append([])
+        if not joins or bottom - top < row_bottom - row_top:
+            row_top, row_bottom = top, bottom
+        rows[-1].append(index)
+    return [index for row in rows for index in sorted(row, key=lefts.__getitem__)]
 
 
-def _slant(polygons: Sequence[np.ndarray]) -> float:
+def levelling(angle: float) -> np.ndarray:
+    """`points @ levelling(angle)` makes what ran at that angle horizontal."""
+    return np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+
+
+def page_slant(polygons: Sequence[np.ndarray]) -> float:
     """The words' median angle to the horizontal in radians, within an eighth of a turn. Long words count more."""
     if not polygons:
         return 0.0
-    rectangles = [cv2.minAreaRect(polygon) for polygon in polygons]
+    rectangles = [cv2.minAreaRect(np.asarray(polygon, np.float32)) for polygon in polygons]
     angles = np.array([(angle + 45) % 90 - 45 for _, _, angle in rectangles])
     order = angles.argsort()
     lengths = np.cumsum([max(rectangles[index][1]) for index in order])
