@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.commands import options
 from psenet.launcher.commands.output import notify, show, with_progress
-from psenet.system.logs import one_line
+from psenet.system.logs import counted, one_line
 
 if TYPE_CHECKING:
     from psenet.launcher.inference.inputs import Prediction, Source
@@ -91,24 +91,24 @@ def run(arguments: argparse.Namespace) -> None:
         output.finish()
 
     if done:
-        found = _some(words, "word") + (f" on {_some(lines, 'line')}" if arguments.lines else "")
+        found = counted(words, "word") + (f" on {counted(lines, 'line')}" if arguments.lines else "")
         wrote = f" Wrote {' and '.join(map(str, folders))}." if folders else ""
         notify(f"Found {found} in {_describe(done)}.{wrote}")
     if passed_over:
         notify(_describe_passed_over(passed_over))
     if turned:
         notify(
-            f"Turned {_some(turned, 'image')} by EXIF, as a viewer does. For polygons in the stored pixels, "
+            f"Turned {counted(turned, 'image')} by EXIF, as a viewer does. For polygons in the stored pixels, "
             "which the academic sets label, use --exif ignore."
         )
     if shrunk and not arguments.short_size:
         notify(
-            f"{_some(shrunk, 'image')} shrank more than {_GREAT_SHRINKING} times, to a short side of "
+            f"{counted(shrunk, 'image')} shrank more than {_GREAT_SHRINKING} times, to a short side of "
             f"{model.short_size}. If small text was missed, raise --short-size, or use --short-size native."
         )
     if unread := len(sources) - len(done):
         noun = "page" if any(source.page for source in sources) else "image"
-        raise DataError(f"{unread:,} of {_some(len(sources), noun)} could not be read, for the reasons above.")
+        raise DataError(f"{unread:,} of {counted(len(sources), noun)} could not be read, for the reasons above.")
 
 
 def _open_outputs(arguments: argparse.Namespace, out: Path | None, sources: Sequence["Source"]) -> list["Output"]:
@@ -130,7 +130,7 @@ def _open_outputs(arguments: argparse.Namespace, out: Path | None, sources: Sequ
 
 def _as_text(prediction: "Prediction") -> str:
     noun = "line" if prediction.by_lines else "word"
-    lines = [f"{one_line(prediction.source)}: {_some(len(prediction.detections), noun)}"]
+    lines = [f"{one_line(prediction.source)}: {counted(len(prediction.detections), noun)}"]
     for found in prediction.detections:
         lines.append(f"  {found.score:.3f}  " + " ".join(f"{x:.0f},{y:.0f}" for x, y in found.polygon))
     return "\n".join(lines)
@@ -138,17 +138,13 @@ def _as_text(prediction: "Prediction") -> str:
 
 def _describe(sources: Sequence["Source"]) -> str:
     pages = [source.path for source in sources if source.page]
-    parts = [_some(len(sources) - len(pages), "image")] if len(sources) > len(pages) else []
+    parts = [counted(len(sources) - len(pages), "image")] if len(sources) > len(pages) else []
     if pages:
-        parts.append(f"{_some(len(pages), 'page')} of {_some(len(set(pages)), 'document')}")
+        parts.append(f"{counted(len(pages), 'page')} of {counted(len(set(pages)), 'document')}")
     return " and ".join(parts)
 
 
 def _describe_passed_over(kinds: Counter[str]) -> str:
     listed = ", ".join(f"{number:,} {one_line(kind)}" for kind, number in kinds.most_common(_KINDS_TO_SHOW))
     more = ", ..." if len(kinds) > _KINDS_TO_SHOW else ""
-    return f"Passed over {_some(kinds.total(), 'other file')}: {listed}{more}."
-
-
-def _some(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"Passed over {counted(kinds.total(), 'other file')}: {listed}{more}."

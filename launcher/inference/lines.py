@@ -7,6 +7,7 @@ heights of the text.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import cv2
 import numpy as np
@@ -82,22 +83,13 @@ def _join(polygons: Sequence[np.ndarray], slant: float) -> list[list[int]]:
             following[first] = second
             joined.add(second)
 
-    if following:
-        spaces = {first: boxes[second, 0] - boxes[first, 2] for first, second in following.items()}
-        unusual = 1.5 * np.median(list(spaces.values()))
-        preceding = {second: first for first, second in following.items()}
-        for first in (first for first, space in spaces.items() if space > unusual):
-            start = first
-            while start in preceding:
-                start = preceding[start]
-            if _is_gutter(boxes, boxes[first, 2] - boxes[start, 0], spaces[first], following[first]):
-                joined.remove(following.pop(first))
-
     groups = [[index] for index in range(len(boxes)) if index not in joined]
     for group in groups:
         while group[-1] in following:
             group.append(following[group[-1]])
-    return groups
+    usual_space = np.median([boxes[second, 0] - boxes[first, 2] for first, second in following.items()] or [0])
+    narrowest = max(1.5 * float(usual_space), _NARROWEST_GUTTER * usual_height)
+    return [line for group in groups for line in _cut_at_gutters(group, boxes, narrowest, usual_height)]
 
 
 def _ends(polygon: np.ndarray) -> np.ndarray:
@@ -120,21 +112,32 @@ def _links(index: int, boxes: np.ndarray, ends: np.ndarray, usual_height: float)
     shared = (np.minimum(ends[:, 1], bottom) - np.maximum(ends[:, 0], top)) / lower
     space = (boxes[:, 0] - right) / higher
     fits = (boxes[:, 0] > left) & (boxes[:, 2] > right) & (space > -0.7) & (space < _WIDEST_SPACE)
-    fits &= (shared > 0.5) & (higher < _HEIGHT_RATIO * lower.clip(min=0.6 * usual_height))  # a dash is flat
+    mark = lower < 0.5 * usual_height  # a dash is flat, and a comma hangs below its line
+    fits &= np.where(
+        mark, (shared >= 0) & (higher < 2 * usual_height), (shared > 0.5) & (higher < _HEIGHT_RATIO * lower)
+    )
     return [(space[other] + (1 - shared[other]) / 2, index, other) for other in np.flatnonzero(fits).tolist()]
 
 
-def _is_gutter(boxes: np.ndarray, width_before: float, space: float, word: int) -> bool:
-    """Whether the space before a word is part of a white channel, along which many lines start."""
-    left, top, _, bottom = boxes[word]
-    height = bottom - top
-    if space < _NARROWEST_GUTTER * height or width_before < _NARROWEST_COLUMN * height:  # as after a list's bullet
-        return False
-    middles, middle = (boxes[:, 1] + boxes[:, 3]) / 2, (top + bottom) / 2
+def _cut_at_gutters(group: list[int], boxes: np.ndarray, narrowest: float, height: float) -> list[list[int]]:
+    lines = [group[:1]]
+    for first, second in pairwise(group):
+        start = lines[-1][0]
+        if boxes[second, 0] - boxes[first, 2] > narrowest and _aligned(boxes, second, height) >= _LINES_ALONG_GUTTER:
+            short = boxes[first, 2] - boxes[start, 0] < _NARROWEST_COLUMN * height
+            if not (short and _aligned(boxes, start, height) > 1):  # which would be a list's bullet or number
+                lines.append([])
+        lines[-1].append(second)
+    return lines
+
+
+def _aligned(boxes: np.ndarray, word: int, height: float) -> int:
+    """How many words start where this one does, along one white channel."""
+    middles, left = (boxes[:, 1] + boxes[:, 3]) / 2, boxes[word, 0]
     across = middles[(boxes[:, 0] < left - 0.4 * height) & (boxes[:, 2] > left - 0.4 * height)]
-    above, below = across[across < middle].max(initial=-np.inf), across[across > middle].min(initial=np.inf)
-    along = (np.abs(boxes[:, 0] - left) < 0.3 * height) & (middles > above) & (middles < below)
-    return bool(along.sum() >= _LINES_ALONG_GUTTER)
+    above = across[across < middles[word]].max(initial=-np.inf)
+    below = across[across > middles[word]].min(initial=np.inf)
+    return int(np.sum((np.abs(boxes[:, 0] - left) < 0.3 * height) & (middles > above) & (middles < below)))
 
 
 def _outline(polygons: Sequence[np.ndarray], slant: float) -> np.ndarray:

@@ -87,6 +87,14 @@ def test_bullets_and_dashes_stay_in_their_lines_and_a_tall_stamp_stays_out():
     assert sorted(len(one.words) for one in find_lines(words, SIZE)) == sorted([1, *map(len, lines)])
 
 
+def test_a_comma_or_a_loose_line_does_not_join_two_columns():
+    rng = np.random.default_rng(0)
+    left, right = paragraph(rng, 0, 0, 500, 9), paragraph(rng, 522, 0, 500, 9)
+    left[2] = [*line(rng, 0, 56, 400), box(406, 74, 3, 6), box(420, 56, 80, 20)]
+    left[5:6] = [line(rng, 0, 140, 380), [box(440, 140, 60, 20)]]
+    assert_read_as(left + right, rng)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_polygons_are_each_in_one_line_inside_the_image(seed):
     rng = np.random.default_rng(seed)
