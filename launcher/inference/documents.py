@@ -117,6 +117,8 @@ class _Tiff(Document):
             try:
                 self._tiff.seek(frame)
             except EOFError:
+                if self._tiff.tag_v2.next:  # only the last page points to no other, so the file is cut short
+                    yield frame
                 return
             except Exception:  # a damaged page counts, so that it is reported and the rest keep their numbers
                 yield frame

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import os
@@ -197,6 +198,14 @@ def test_a_tiff_gives_the_pages_around_a_bad_one_and_before_a_cut():
         assert read == list(widths[: len(read)])
         assert len(read) >= length * 3 // len(data)
         assert results[-1].startswith("cut.tif")
+
+
+def test_a_fax_that_is_cut_anywhere_never_loses_a_page_in_silence():
+    save_tiff("fax.tif", *[(Image.new("1", (16, 16), 1), {"compression": "group4"})] * 3)
+    data = Path("fax.tif").read_bytes()
+    for length in range(0, len(data), 3):
+        with contextlib.suppress(psenet.errors.DataError), open_document(data[:length]) as document:
+            assert len([document.read(number) for number in range(1, document.pages + 1)]) == 3
 
 
 def test_a_fax_is_seen_unsquashed_and_its_polygons_stay_in_its_own_pixels():
