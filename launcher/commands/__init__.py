@@ -8,13 +8,14 @@ from typing import Any, NoReturn
 
 import psenet
 from psenet.errors import PSENetError
-from psenet.launcher.commands import check, doctor, evaluate, export, pack, predict, report, score, train
+from psenet.launcher.commands import check, convert, doctor, evaluate, export, pack, predict, report, score, train
 from psenet.launcher.commands.output import notify
 from psenet.system.logs import messages_to, one_line
 
 COMMANDS = {
     "train": train,
     "check": check,
+    "convert": convert,
     "pack": pack,
     "evaluate": evaluate,
     "score": score,
