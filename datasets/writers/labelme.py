@@ -11,7 +11,7 @@ _NO_TEXT = "text"
 
 
 def document(page: Page, changes: Changes, **extra: Any) -> str:
-    """The text of one file. `extra` keys go at its top level."""
+    """The text of one file. `extra` keys go at its top level, and may replace `flags`."""
     shapes: list[dict[str, Any]] = []
     for word in page.words:
         if not (label := marked_text(word, page, changes)):

@@ -34,8 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--format",
-        choices=("icdar", "ppocrlabel"),
-        help="icdar (the default): res_<image>.txt files; ppocrlabel: a Label.txt to correct and train on",
+        choices=("icdar", "labelme", "ppocrlabel"),
+        help="icdar (the default): res_<image>.txt files. To correct and train on: labelme, a JSON file beside each "
+        "image, for LabelMe and X-AnyLabeling; ppocrlabel, a Label.txt",
     )
     add("--lines", action="store_true", help="join words into lines in reading order, and give those")
     add("--crops", metavar="DIR", type=options.path, help="save each word or line upright there, for a recogniser")
@@ -113,17 +114,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _open_outputs(arguments: argparse.Namespace, out: Path | None, sources: Sequence["Source"]) -> list["Output"]:
     from psenet.launcher.inference.inputs import output_names
-    from psenet.launcher.inference.outputs import Crops, LabelFile, Overlays, ResultFiles
+    from psenet.launcher.inference.outputs import Crops, LabelFile, LabelMeFiles, Overlays, ResultFiles
 
-    if arguments.format == "ppocrlabel" and arguments.exif == "ignore":
-        raise ConfigError("--exif is ignore, but a Label.txt describes pictures as a viewer shows them. Leave it out.")
+    polygons = {"labelme": LabelMeFiles, "ppocrlabel": LabelFile}.get(arguments.format, ResultFiles)
+    if polygons is not ResultFiles and arguments.exif == "ignore":
+        raise ConfigError("--exif is ignore, but labelling tools show pictures as a viewer does. Leave it out.")
     names = output_names(sources)
     if renamed := [source for source in sources if names[source] != source.output_name(source.path.stem)]:
         notify(
             f"{len(renamed):,} images share their names, so their outputs are named by their paths: "
             f"{one_line(renamed[0])} becomes {one_line(names[renamed[0]])}."
         )
-    polygons = LabelFile if arguments.format == "ppocrlabel" else ResultFiles
     kinds = [(polygons, out), (Overlays, out if arguments.draw else None), (Crops, arguments.crops)]
     return [kind(folder, names) for kind, folder in kinds if folder]
 

@@ -3,6 +3,7 @@
 import contextlib
 import filecmp
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,14 +12,21 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from psenet.datasets.files import file_names
+import psenet
+from psenet.datasets.files import file_names, folded
 from psenet.datasets.images import IMAGE_SUFFIXES, encode_png, read_image
+from psenet.datasets.records import Instance
 from psenet.datasets.scoring import format_result
 from psenet.datasets.scoring.results import fitted_name, result_file_name
-from psenet.errors import ConfigError, StorageError
+from psenet.datasets.writers import labelme
+from psenet.datasets.writers.pages import Changes, Page
+from psenet.errors import ConfigError, DataError, StorageError
 from psenet.launcher.inference.inputs import OVERLAY_SUFFIX, Prediction, Source, detection_to_json
 from psenet.models.postprocess import Detection
 from psenet.system import files
+from psenet.system.logs import counted, one_line
+
+_log = logging.getLogger(__name__)
 
 #: What PPOCRLabel itself calls a box that has no transcription yet.
 _UNREAD = "TEMPORARY"
@@ -81,7 +89,7 @@ class BesidePictures(Output):
     def _place_picture(self, prediction: Prediction) -> Path:
         source, target = prediction.source, self._picture(prediction.source)
         if target.exists():
-            if source.page and not np.array_equal(read_image(target), prediction.page.image):
+            if source.page and not _shows(target, prediction):
                 raise self._in_the_way(source)
         elif source.page:
             _write(target, encode_png(prediction.page.image))
@@ -126,6 +134,75 @@ class LabelFile(BesidePictures):
     def finish(self) -> None:
         if self._lines:
             _write(self._file, "".join(self._lines).encode(errors="surrogateescape"))
+
+
+class LabelMeFiles(BesidePictures):
+    """`<image>.json`, for LabelMe and X-AnyLabeling. One that exists is kept: even unchanged, it may be approved."""
+
+    def __init__(self, folder: Path, names: Mapping[Source, str]) -> None:
+        super().__init__(folder, names)
+        self._kept, self._written = list[Path](), set[Path]()
+        pictures = list(map(self._picture, names))
+        owners = {folded(picture.stem): picture for picture in pictures}
+        present = [folder / name for name in file_names(folder)] if os.path.isdir(folder) else []
+        for picture in [*pictures, *(path for path in present if path.suffix.lower() in IMAGE_SUFFIXES)]:
+            owner = owners.get(folded(picture.stem), picture)
+            if folded(owner.name) != folded(picture.name):
+                raise ConfigError(f"{picture} and {owner} would share {_labels_of(owner).name}. Rename one of them.")
+
+    def add(self, prediction: Prediction) -> None:
+        page = prediction.page
+        if not (picture := self._placed_before(prediction)):
+            picture = self._picture(prediction.source)
+            if picture.exists() or not os.path.lexists(_labels_of(picture)):  # else those labels are another's
+                self._place_picture(prediction)
+        if os.path.lexists(target := _labels_of(picture)):
+            self._kept.append(target)
+            return
+        words = [Instance(_with_few_corners(found.polygon), False) for found in prediction.detections]
+        text = labelme.document(
+            Page(picture.name, page.width, page.height, words),
+            Changes(),
+            flags={"model-labelled": True},  # both tools show a flag as a tick box
+            description=f"Predicted by psenet {psenet.__version__}.",
+        )
+        _write(target, text.encode(errors="backslashreplace"))
+        self._written.add(target)
+
+    def finish(self) -> None:
+        if kept := [path for path in dict.fromkeys(self._kept) if path not in self._written]:
+            _log.warning(
+                f"Kept {counted(len(kept), 'label file')} that may hold corrections, such as {one_line(kept[0])}. "
+                "To predict an image again, delete its file."
+            )
+
+    def _placed_before(self, prediction: Prediction) -> Path | None:
+        """If the folder is searched too, an earlier run's picture is an input now, and its source has another name."""
+        path, number = source = prediction.source
+        picture = self._folder / (f"{source.output_name(path.stem)}.png" if number else path.name)
+        if self._names[source] == source.output_name(path.stem) or not os.path.isfile(picture):
+            return None
+        return picture if _shows(picture, prediction) else None
+
+
+def _shows(picture: Path, prediction: Prediction) -> bool:
+    try:
+        return np.array_equal(read_image(picture, upright=True), prediction.page.image)
+    except DataError:
+        return False
+
+
+def _labels_of(picture: Path) -> Path:
+    return picture.with_name(fitted_name(picture.stem, ".json"))
+
+
+def _with_few_corners(polygon: np.ndarray) -> np.ndarray:
+    """A traced outline has a corner at every step of its pixels, and nobody could drag them all."""
+    if len(polygon) <= 4:
+        return polygon
+    thickness = 2 * cv2.contourArea(polygon) / max(cv2.arcLength(polygon, True), 1)
+    corners = cv2.approxPolyDP(polygon, max(1, thickness / 12), True)[:, 0]
+    return corners if len(corners) >= 4 else polygon
 
 
 class Crops(Output):

@@ -13,6 +13,7 @@ from tests.runs import ROOT, snapshot
     [
         "predict {model} {photos} --out out --draw",
         "predict {model} {photos} --out out --format ppocrlabel",
+        "predict {model} {photos} --out out --format labelme",
         "evaluate {model} --data {photos} -o test_cfg.result_path=out",
         "report run --out out/page.html",
     ],
