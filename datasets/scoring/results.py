@@ -1,24 +1,20 @@
-"""Result files, `res_<image>.txt` or `<image>.txt` with a polygon a line: names and writes ours, and scores any."""
+"""Scores result files: `res_<image>.txt` or `<image>.txt`, with a polygon a line."""
 
-import hashlib
-import os
-import posixpath
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.files import File, folded, open_files
+from psenet.datasets.files import File, open_files
 from psenet.datasets.formats.detection import choose_labels, without_results
 from psenet.datasets.formats.labels import ImageLabels, LabelError, image_stem, to_polygon
 from psenet.datasets.formats.lines import leading_numbers, split_fields
 from psenet.datasets.formats.text import parse_lines
 from psenet.datasets.problems import Problem, without_problems
 from psenet.datasets.records import Instance
+from psenet.datasets.result_files import distinct_names, result_entry_name, result_file_name
 from psenet.datasets.scoring.protocols import Counts, score_image
 from psenet.datasets.sources.location import find_label_folder, unread_subfolders
 from psenet.datasets.sources.pack import Pack, is_pack
@@ -26,8 +22,6 @@ from psenet.errors import DataError
 from psenet.system.logs import counted
 
 _NAMES_TO_SHOW = 3
-#: In bytes, on the common file systems.
-_LONGEST_NAME = 255
 #: Each image's words, under the name that its result file has.
 Truth = dict[str, tuple[Instance, ...]]
 
@@ -62,18 +56,6 @@ def score_results(
         }
     missing = [name for name in truth if name not in by_image]
     return ResultScores(per_image, warnings + ([_missing_notice(missing, len(truth))] if missing else []))
-
-
-def format_result(polygons: Sequence[NDArray]) -> str:
-    """The text of one image's result file, as the ICDAR server wants it: in integers, and clockwise on screen."""
-    lines = []
-    for polygon in polygons:
-        points = np.rint(polygon).astype(np.int64)
-        x, y = points.T
-        # Rounding can turn a sliver inside out, and for one such line the server refuses a whole submission.
-        clockwise = points if x @ np.roll(y, -1) >= y @ np.roll(x, -1) else points[::-1]
-        lines.append(",".join(map(str, clockwise.flat)) + "\n")
-    return "".join(lines)
 
 
 def _assign_to_images(files: Sequence[File], names: Collection[str], ground_truth: Path) -> dict[str, File]:
@@ -138,50 +120,3 @@ def read_ground_truth(path: Path, format_name: str | None) -> tuple[Truth, list[
     names = list(images) if format.per_image else distinct_names(list(images))
     truth = {name: entry.instances for name, entry in zip(names, images.values(), strict=True)}
     return truth, [str(problem) for problem in entries if isinstance(problem, Problem)]
-
-
-def result_file_name(name: str) -> str:
-    return fitted_name(f"res_{name}", ".txt")
-
-
-def result_entry_name(name: str) -> str:
-    """A zip's names are UTF-8, whatever the locale. A name that is not loses bytes, so a digest keeps it apart."""
-    try:
-        return result_file_name(os.fsencode(name).decode())
-    except UnicodeError:
-        return result_file_name(name.encode(errors="replace").decode().replace("?", "_") + _digest(name))
-
-
-def fitted_name(stem: str, suffix: str) -> str:
-    """The two joined. If that is too long for a file's name, a digest takes the place of the stem's end."""
-    if len((stem + suffix).encode(errors="replace")) <= _LONGEST_NAME:
-        return stem + suffix
-    end = _digest(stem) + suffix
-    room = max(0, _LONGEST_NAME - len(end.encode(errors="replace")))
-    return stem[: len(stem.encode(errors="replace")[:room].decode(errors="ignore"))] + end
-
-
-def _digest(name: str) -> str:
-    return "~" + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
-
-
-def distinct_names(paths: Sequence[str], stem_of: Callable[[str], str] = image_stem) -> list[str]:
-    """Each image's stem, or where several share one, as much of their paths as tells them apart.
-
-    `paths` have forward slashes. The folders that namesakes share are left out, so the root makes no difference.
-    """
-    names = [stem_of(path) for path in paths]
-    namesakes = defaultdict(list)
-    for index, name in enumerate(names):
-        namesakes[folded(name)].append(index)
-    taken = set(namesakes)
-    for indices in (indices for indices in namesakes.values() if len(indices) > 1):
-        folders = [paths[index].split("/")[:-1] for index in indices]
-        shared = sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False)))
-        for index, folder in zip(indices, folders, strict=True):
-            suffix = posixpath.basename(paths[index])[len(names[index]) + 1 :] if folders.count(folder) > 1 else ""
-            wanted = "_".join(filter(None, [*folder[shared:], names[index], suffix]))
-            choices = (wanted if number == 1 else f"{wanted}_{number}" for number in count(1))
-            names[index] = next(name for name in choices if folded(name) not in taken)
-            taken.add(folded(names[index]))
-    return names

@@ -9,7 +9,7 @@ import numpy as np
 from psenet.datasets.formats.lines import GROUPED_NUMBER
 from psenet.datasets.formats.mlt import names_a_script
 from psenet.datasets.records import Instance
-from psenet.datasets.scoring.results import format_result
+from psenet.datasets.result_files import format_result
 from psenet.datasets.writers.pages import Changes, Files, Page, Writer, marked_text
 
 #: Texts that a reader would trim, or take for more coordinates or for a mark.

@@ -18,7 +18,7 @@ from psenet.datasets.images import (
     require_whole,
 )
 from psenet.datasets.records import Entry
-from psenet.datasets.scoring.results import distinct_names, fitted_name
+from psenet.datasets.result_files import distinct_names, fitted_name
 
 #: What Windows forbids, what would break a line of labels or hide the file, and bytes that are not UTF-8.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029\ufeff\ufffd\\:*?"<>|]|(?<![^/])[.\s]|\s$')

@@ -10,8 +10,8 @@ from pathlib import Path
 from numpy.typing import NDArray
 
 from psenet.datasets.records import Records
+from psenet.datasets.result_files import distinct_names, result_entry_name, result_file_name
 from psenet.datasets.scoring import format_result
-from psenet.datasets.scoring.results import distinct_names, result_entry_name, result_file_name
 from psenet.errors import ConfigError
 from psenet.system import files
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from psenet.datasets.files import file_names, folded, natural_key, subfolders
 from psenet.datasets.images import IMAGE_SUFFIXES
-from psenet.datasets.scoring.results import distinct_names
+from psenet.datasets.result_files import distinct_names
 from psenet.errors import DataError
 from psenet.launcher.inference.documents import DEFAULT_DPI, Picture, open_document
 from psenet.launcher.inference.pages import Page, to_page, with_square_pixels

@@ -16,8 +16,7 @@ import psenet
 from psenet.datasets.files import file_names, folded
 from psenet.datasets.images import IMAGE_SUFFIXES, encode_png, read_image
 from psenet.datasets.records import Instance
-from psenet.datasets.scoring import format_result
-from psenet.datasets.scoring.results import fitted_name, result_file_name
+from psenet.datasets.result_files import fitted_name, format_result, result_file_name
 from psenet.datasets.writers import labelme
 from psenet.datasets.writers.pages import Changes, Page
 from psenet.errors import ConfigError, DataError, StorageError
