@@ -14,7 +14,7 @@ from psenet.datasets.sources.generated import GeneratedText
 from psenet.datasets.sources.pack import Pack
 from psenet.launcher.resolve import Command, resolve
 from psenet.launcher.runs.checkpoint import flat_config
-from psenet.launcher.runs.inputs import Inputs, as_stored
+from psenet.launcher.runs.inputs import Inputs, as_stored, read_inputs, write_inputs
 from psenet.launcher.runtime.accelerators import Placement
 from tests.runs import ROOT, column, linux_only, rows, train_here
 
@@ -67,13 +67,39 @@ def test_a_recipe_that_now_says_something_else_changes_nothing_in_its_run(tmp_pa
     assert_follows(run, CURVES["adam_1"], start=6)
 
 
+#: Other values, keys that the release did not have, and other sources of data.
+RETUNED = """
+model = dict(type="DBNet", backbone=dict(type="resnet34"), detection_head=dict(upsample_dim=8))
+data = dict(
+    batch_size=3,
+    train=dict(sources=[dict(type="GeneratedSigns")], short_size="auto", img_size=96, rotate=3),
+    val=dict(type="GeneratedPages"),
+    test=dict(type="GeneratedPages", short_size=864),
+)
+train_cfg = dict(budget="10m", optimizer="AdamW", schedule="cosine", pretrain="builtin", amp="auto", patience=2)
+test_cfg = dict(pixel_score=0.2, min_area=4)
+"""
+
+
+@pytest.mark.parametrize("named", [None, "as it is", "retuned"])
 @pytest.mark.parametrize(("recipe", "stored"), json.loads((RELEASE / "recipes.json").read_text()).items())
-def test_a_run_of_one_of_its_recipes_resumes_with_the_settings_that_it_stored(recipe, stored):
-    data = DataOptions("words" if recipe == "finetune" else None)
-    command, saved = Command(read_config(recipe), (), data), psenet.load_config(stored)
-    config, _ = resolve(command, Inputs(values=stored), saved, Placement("cpu", 1, 1, 1), None, Path.cwd())
-    assert config == saved  # so a key that is newer than the release has its default
-    assert dict(flat_config(as_stored(to_plain(config)))).items() >= dict(flat_config(stored)).items()
+def test_a_run_of_one_of_its_recipes_resumes_with_the_settings_that_it_stored(
+    tmp_path, monkeypatch, recipe, stored, named
+):
+    if named == "retuned":
+        (tmp_path / f"{recipe}.py").write_text(RETUNED)
+        for module in ("configs.loader.files", "launcher.resolve"):
+            monkeypatch.setattr(f"psenet.{module}.RECIPES", tmp_path.resolve())
+        assert psenet.load_config(recipe).data.batch_size == 3
+    data = DataOptions("words" if named and recipe == "finetune" else None)
+    command, saved = Command(named and read_config(recipe), (), data), psenet.load_config(stored)
+    inputs = Inputs(values=stored)
+    for _ in range(2):  # the second resume starts from the inputs that the first has stored
+        config, inputs = resolve(command, inputs, saved, Placement("cpu", 1, 1, 1), None, Path.cwd())
+        assert config == saved  # so a key that is newer than the release has its default
+        assert dict(flat_config(as_stored(to_plain(config)))).items() >= dict(flat_config(stored)).items()
+        write_inputs(tmp_path, inputs, Path.cwd())
+        inputs = read_inputs(tmp_path)
 
 
 def test_its_pack_opens_whole():
