@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # Paddle runs several ranks only on Linux.
 RANKS := $(if $(filter Linux,$(shell uname -s)),2,1)
 
-.PHONY: quickstart test lint test-gpu test-slurm test-wine faults soak bench
+.PHONY: quickstart test lint test-gpu test-slurm test-wine builtin faults soak bench
 
 quickstart: $(READY)
 	$(BIN)/python dist_train.py configs/quickstart.py --nprocs $(RANKS) --device cpu --resume
@@ -35,6 +35,10 @@ test-slurm: $(READY)
 test-wine: $(READY)
 	$(BIN)/python -m pip install --quiet uv
 	PATH="$(abspath $(BIN)):$$PATH" .ci/wine
+
+# Make a trained model the one in the package: make builtin RUN=checkpoints/NAME
+builtin: $(READY)
+	$(BIN)/python -m psenet.launcher.inference.make_builtin $(RUN)
 
 # Some parts only: make bench ARGS="--only sample pytorch_ic15_cpu --threads 1"
 bench: $(READY)

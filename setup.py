@@ -3,9 +3,11 @@
 from setuptools import find_namespace_packages, setup
 
 FOLDERS = ("configs", "datasets", "launcher", "models")
+#: The way to the sources, which lite/setup.py sets.
+ROOT = globals().get("ROOT", "")
 
 setup(
-    package_dir={"psenet": "psenet", **{f"psenet.{folder}": folder for folder in FOLDERS}},
+    package_dir={"psenet": f"{ROOT}psenet", **{f"psenet.{folder}": ROOT + folder for folder in FOLDERS}},
     packages=[
         "psenet",
         "psenet.system",
@@ -13,9 +15,13 @@ setup(
         *(
             f"psenet.{folder}.{package}"
             for folder in FOLDERS
-            for package in find_namespace_packages(folder, exclude=["*__pycache__"])
+            for package in find_namespace_packages(ROOT + folder, exclude=["*__pycache__"])
         ),
     ],
-    package_data={"psenet": ["py.typed"], "psenet.launcher.reports": ["*.css", "*.jinja"]},
+    package_data={
+        "psenet": ["py.typed"],
+        "psenet.launcher.reports": ["*.css", "*.jinja"],
+        "psenet.models": ["builtin/*"],
+    },
     include_package_data=False,
 )

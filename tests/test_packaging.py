@@ -124,6 +124,7 @@ def checkout(tmp_path):
         (target / "psenet" / folder).write_text(f"../{folder}")
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE", "dist_train.py", "psenet/py.typed"):
         shutil.copy(ROOT / name, target / name)
+    shutil.copytree(ROOT / "lite", target / "lite", ignore=shutil.ignore_patterns("build", "*.egg-info"))
     shutil.copytree(ROOT / "psenet" / "system", target / "psenet" / "system")
     for path in (ROOT / "psenet").glob("*.py"):
         shutil.copy(path, target / "psenet")
@@ -135,14 +136,26 @@ def test_a_checkout_without_links_runs(checkout, python):
     assert "only 1 image," in output.finish(2)
 
 
-def test_the_wheel_holds_every_source_file_and_trains(checkout, python, tmp_path):
+def build_wheel(project, site):
+    """Unpacks it, and returns the names of its files."""
     subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", checkout], check=True, capture_output=True
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", project], check=True, capture_output=True
     )
-    (wheel,) = (checkout / "dist").glob("paddle_psenet-*.whl")
+    (wheel,) = (project / "dist").glob("paddle_psenet*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path / "site")
-        names = {Path(name) for name in archive.namelist()}
+        archive.extractall(site)
+        return {Path(name) for name in archive.namelist()}
+
+
+def test_the_wheel_holds_every_source_file_and_trains(checkout, python, tmp_path):
+    (checkout / "models" / "builtin").mkdir(exist_ok=True)
+    for name in ("model.onnx", "model.json"):
+        (checkout / "models" / "builtin" / name).touch()
+    names, light = build_wheel(checkout, tmp_path / "site"), build_wheel(checkout / "lite", tmp_path / "lite")
+    assert {Path("psenet/models/builtin", name) for name in ("model.onnx", "model.json")} <= names
+    assert {name for name in names ^ light if "dist-info" not in name.parts[0]} == set()
+    refused = python("-S", "-m", "psenet", "train", "quickstart", env={"PYTHONPATH": str(tmp_path / "lite")})
+    assert "the light install only predicts" in refused.finish(2)
     assert {"psenet" / path for folder in LAYERS for path in sources(folder)} <= names
     assert {"psenet" / path for kind in ("*.css", "*.jinja") for path in sources("launcher", kind)} <= names
     assert {name.parts[0] for name in names if "dist-info" not in name.parts[0]} == {"psenet"}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import psenet
-from psenet.errors import PSENetError
+from psenet.errors import InputError, PSENetError
 from psenet.launcher.commands import check, convert, doctor, evaluate, export, pack, predict, report, score, train
 from psenet.launcher.commands.output import notify
 from psenet.system.logs import messages_to, one_line
@@ -71,7 +71,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except PSENetError as error:
         notify(error)
         return error.exit_code
+    except ModuleNotFoundError as error:
+        if not _is_light_install():
+            raise
+        notify(
+            f"This needs {error.name}, and the light install only predicts. For all of psenet, run "
+            '`pip uninstall paddle-psenet-lite`, and then `pip install ".[cpu]"` in a clone.'
+        )
+        return InputError.exit_code
     except KeyboardInterrupt:
         kept = " Any earlier checkpoint is kept." if arguments.run is train.run else ""
         notify(f"Quit at once.{kept}")
         return 130
+
+
+def _is_light_install() -> bool:
+    from importlib.metadata import distributions
+
+    return any(distributions(name="paddle-psenet-lite"))

@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source("--split", choices=("val", "test"), help="which of the config's; default: test, or with --sweep val")
     options.add_label_options(parser)
     options.add_protocol(parser, default=None)
+    options.add_short_size(parser)
     add(
         "--sweep",
         action="store_true",
@@ -57,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     store_in = _folder_to_store_in(arguments, model, split) if arguments.store else None
     present = Thresholds.of(model.config)
     sweep = grid_around(present) if arguments.sweep else []
-    evaluation = ModelEvaluation(model, split, model.place(arguments.device, arguments.nprocs), sweep)
+    placement = model.place(arguments.device, arguments.nprocs)
+    evaluation = ModelEvaluation(model, split, placement, sweep, arguments.short_size)
     records = evaluation.open_records()
     notify(f"Evaluating {model.source} on {records.describe()}, by {config.protocol}, with {present}.")
     # The config's path is the test submission, which neither a sweep nor validation may replace.
@@ -85,7 +87,10 @@ def run(arguments: argparse.Namespace) -> None:
 def _load(arguments: argparse.Namespace) -> "Model":
     from psenet.configs.loader import DataOptions
     from psenet.launcher.inference.loading import load_model
+    from psenet.launcher.inference.predictor import check_short_size
 
+    if arguments.short_size is not None:
+        check_short_size(arguments.short_size, "--short-size")
     if arguments.store and not arguments.sweep:
         raise ConfigError("--store keeps the best setting of a sweep. Add --sweep.")
     if (arguments.format or arguments.images) and not arguments.data:

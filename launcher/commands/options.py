@@ -20,8 +20,20 @@ def path(text: str) -> Path:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", type=path, help="a run or export folder, or a .pdparams file")
+    parser.add_argument(
+        "model", metavar="MODEL", type=path, help="builtin, a run or export folder, or a .pdparams file"
+    )
     parser.add_argument("--config", metavar="CONFIG", help="the model's config; default: the one saved with it")
+
+
+def add_short_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--short-size",
+        metavar="PIXELS",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        help="scale each image's short side to this; 'native' keeps it, and 'auto' picks one for each image; "
+        "default: the model's",
+    )
 
 
 def add_label_options(

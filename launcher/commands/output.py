@@ -1,5 +1,6 @@
 """How commands speak. Results go to standard output, and all else to standard error."""
 
+import importlib.util
 import sys
 from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
@@ -19,12 +20,12 @@ def notify(text: object) -> None:
 
 def with_progress(items: Sequence[T], description: str) -> Generator[T, None, None]:
     """Show a progress bar while the items are consumed, if standard error is a terminal."""
+    if not (sys.stderr.isatty() and importlib.util.find_spec("rich")):  # the light install has none
+        yield from items
+        return
     from rich.console import Console
     from rich.progress import Progress
 
-    if not sys.stderr.isatty():
-        yield from items
-        return
     # Rich prints standard output above the bar, which would take it out of a pipe.
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as progress:
         yield from progress.track(items, description=description)

@@ -41,12 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--lines", action="store_true", help="join words into lines in reading order, and give those")
     add("--crops", metavar="DIR", type=options.path, help="save each word or line upright there, for a recogniser")
     add("--draw", action="store_true", help="also save each image with its polygons drawn")
-    add(
-        "--short-size",
-        metavar="PIXELS",
-        type=lambda text: int(text) if text.isdecimal() else text,
-        help="scale each image's short side to this, or keep it with 'native'; default: as in evaluation",
-    )
+    options.add_short_size(parser)
     add("--dpi", type=int, help="the resolution at which a PDF's pages are drawn; default: 200")
     add("--exif", choices=("apply", "ignore"), default="apply", help="default: turn images as a viewer does")
     options.add_device(parser)
@@ -87,7 +82,8 @@ def run(arguments: argparse.Namespace) -> None:
         words += len(result.page.words)
         lines += len(result.page.lines) if arguments.lines else 0
         turned += result.turned
-        shrunk += min(result.page.width, result.page.height) > _GREAT_SHRINKING * model.short_size
+        if isinstance(model.short_size, int):
+            shrunk += min(result.page.width, result.page.height) > _GREAT_SHRINKING * model.short_size
     for output in outputs:
         output.finish()
 
@@ -105,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
     if shrunk and not arguments.short_size:
         notify(
             f"{counted(shrunk, 'image')} shrank more than {_GREAT_SHRINKING} times, to a short side of "
-            f"{model.short_size}. If small text was missed, raise --short-size, or use --short-size native."
+            f"{model.short_size}. If small text was missed, raise --short-size, or use --short-size native or auto."
         )
     if unread := len(sources) - len(done):
         noun = "page" if any(source.page for source in sources) else "image"

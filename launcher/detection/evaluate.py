@@ -18,6 +18,7 @@ from psenet.launcher.detection.submission import WriteResult
 from psenet.launcher.detection.sweep import Thresholds
 from psenet.launcher.detection.tally import Tally, tally_share
 from psenet.launcher.inference.loading import Model
+from psenet.launcher.inference.predictor import ShortSize
 from psenet.launcher.runs.checkpoint import Checkpoint
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runtime.accelerators import Placement
@@ -41,6 +42,8 @@ class ModelEvaluation:
     split: Split
     placement: Placement
     sweep: Sequence[Thresholds] = ()
+    #: In place of the split's own.
+    short_size: ShortSize | None = None
 
     def open_records(self) -> Records:
         config = self.model.config
@@ -75,9 +78,8 @@ class ModelEvaluation:
 
     def _tally(self, link: Link, local_rank: int = 0) -> Tally:
         records = self.open_records()
-        predictor = self.model.predictor(
-            self.placement, getattr(self.model.config.data, self.split).short_size, local_rank
-        )
+        short_size = self.short_size or self.model.short_size_of(self.split)
+        predictor = self.model.predictor(self.placement, short_size, local_rank)
 
         def go_on(index: int) -> bool:
             link.enter(Phase(f"evaluating {records.name(index)}"))

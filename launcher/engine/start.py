@@ -20,6 +20,7 @@ from psenet.launcher.engine.schedule import learning_rate
 from psenet.launcher.engine.seeding import same_everywhere
 from psenet.launcher.engine.task import Task
 from psenet.launcher.runs import best
+from psenet.launcher.runs.builtin import is_builtin
 from psenet.launcher.runs.checkpoint import MANIFEST, WEIGHTS, Checkpoint, Manifest, OriginalCheckpoint, flat_config
 from psenet.launcher.runs.folder import KEPT_GENERATIONS, LAST_EPOCHS, RunFolder, keeps_weights_of
 from psenet.launcher.runs.inputs import INPUTS
@@ -247,11 +248,11 @@ def _check_devices(options: TrainConfig, placement: Placement) -> None:
 def _start_fresh(task: Task, job: Job, shapes: dict[str, Shape]) -> None:
     pretrained = None
     if pretrain := job.options.pretrain:
-        if not (path := Path(pretrain).expanduser()).exists():
+        if not ((path := Path(pretrain).expanduser()).exists() or is_builtin(path)):
             remedy = f"Run `psenet train {path.name}` first, or set" if path.parent == Path("checkpoints") else "Set"
             raise CheckpointError(
                 f"train_cfg.pretrain is {pretrain}, which does not exist. "
-                f"{remedy} it to a run folder or a .pdparams file."
+                f"{remedy} it to a run folder or a .pdparams file, or to builtin."
             )
         pretrained = open_model(path)
     weights = task.initial_weights(shapes, pretrained)

@@ -1,11 +1,13 @@
 """Running a trained detector.
 
 loading           `load_model` and `open_model`: from a MODEL argument to weights or a graph, with their settings
-runtimes          what runs a network: `EagerNetwork`, Paddle Inference or ONNX Runtime
+runtimes          what runs a network: `EagerNetwork`, Paddle Inference, ONNX Runtime or OpenCV
 predictor         the one path from an image to polygons, which `reading_order` sorts
+auto_scale        chooses the scale for an image
 detector          that path for other programs, as `psenet.Detector`
 documents, pages  PDFs, TIFFs and images a page at a time, and what is found on each
 lines, strips     words joined into lines and columns, and the geometry of upright crops
 inputs, outputs   the files that `psenet predict` reads and writes
 export            writes a graph, which `export_manifest` describes
+make_builtin      writes the model that ships in the package
 """

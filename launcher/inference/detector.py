@@ -32,8 +32,8 @@ _PADDLE_LOCK = threading.RLock()
 class Detector:
     """Finds the text in images. Threads may share one. Errors are those of `psenet.errors`.
 
-    `model` is a run folder, an export folder, or a .pdparams file with its `config`. `short_size` is the length
-    that an image's short side is scaled to, or "native"; the default is the one the model is evaluated at.
+    `model` is "builtin", a run folder, an export folder, or a .pdparams file with its `config`. `short_size` is the
+    length that an image's short side is scaled to, "native" or "auto"; the default is the model's own.
     `device` is "auto", "cpu" or "gpu". `overrides` change the config: `{"test_cfg.min_score": 0.9}`.
     """
 

@@ -38,6 +38,7 @@ _OUR_FILES = {MANIFEST, *(name for layouts in LAYOUTS.values() for layout in lay
 def export_model(model: Model, out: Path, format: str, overwrite: bool = False) -> float:
     """Returns how far the export's logits lie from the eager model's, as a share of the largest."""
     if not isinstance(model.runtime, Eager):
+        import_paddle()  # without it, `builtin` is a graph too
         raise CheckpointError(f"{model.source.parent} is an export already. Give the run folder that it came from.")
     target = out.resolve()
     try:

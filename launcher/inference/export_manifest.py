@@ -40,7 +40,7 @@ class Export:
     config: dict[str, Any]
 
 
-def write_manifest(folder: Path, format: str, config: Config, short_size: int) -> None:
+def write_manifest(folder: Path, format: str, config: Config, short_size: int | str) -> None:
     """Describe the graph that is already in `folder`."""
     names = next(layout for layout in LAYOUTS[format] if (folder / layout[0]).exists())
     plain = to_plain(config)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_detector_config
-from psenet.configs.loader.auto import LAST_STAGE, auto_values, size_key, value_at, with_values
+from psenet.configs.loader.auto import AUTO, LAST_STAGE, auto_values, size_key, value_at, with_values
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
 from psenet.launcher.inference.export_manifest import is_export, read_export
 from psenet.launcher.inference.predictor import Predictor, ShortSize
-from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime
+from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, Runtime, is_installed
 from psenet.launcher.inference.thresholds import read_thresholds
+from psenet.launcher.runs.builtin import is_builtin
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.saved_model import open_model
 from psenet.launcher.runtime.accelerators import Placement, place
@@ -23,6 +24,7 @@ from psenet.models.weights.fitting import last_stage_of
 _log = logging.getLogger(__name__)
 
 _OWN_DATA = DataOptions()
+_TRAINING_SIZE = "data.train.short_size"
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,24 @@ class Model:
     runtime: Runtime
 
     @property
-    def short_size(self) -> int:
+    def short_size(self) -> ShortSize:
         """The size that it is evaluated at."""
-        return _short_size(self.config)
+        return self.short_size_of("test")
+
+    @property
+    def fixed_short_size(self) -> int:
+        """For programs that cannot pick a scale for each image."""
+        return value_at(self.config, "data.test.short_size")
+
+    def short_size_of(self, split: str) -> ShortSize:
+        return _short_size(self.config, split)
 
     def place(self, device: str, nprocs: int | None = 1) -> Placement:
         """Imports Paddle only if `runtime.needs_paddle`."""
         if self.runtime.needs_paddle:
             return place(device, nprocs)
         if not Onnx.has_gpu() and device == "gpu":
-            raise ConfigError("--device is gpu, but this onnxruntime has no CUDA. Install onnxruntime-gpu instead.")
+            raise ConfigError("--device is gpu, which for ONNX needs onnxruntime-gpu in place of any onnxruntime.")
         return place(device, nprocs, visible={"gpu": int(Onnx.has_gpu())})
 
     def predictor(self, placement: Placement, short_size: ShortSize | None = None, local_rank: int = 0) -> Predictor:
@@ -76,6 +86,8 @@ def load_model(
         raise ConfigError(f"{model}: no config is saved with these weights. Give theirs with --config.")
     thresholds = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
     loaded = _without_auto(_configure(config or saved.config, thresholds, overrides, data), saved.config, saved.weights)
+    if is_builtin(model) and not is_installed("paddle"):
+        return Model(loaded, saved.source, saved.checksum, None, Onnx(saved.source))
     eager = Eager(loaded.model, saved.weights, saved.source)
     return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
 
@@ -83,28 +95,35 @@ def load_model(
 def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:
     settings: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
     # A new test section would otherwise take training's size, and not the one that predict uses.
-    if data.test and size_key(given := load_detector_config(config)) not in given.auto:
+    if data.test and not {size_key(given := load_detector_config(config)), _TRAINING_SIZE} <= set(given.auto):
         settings["data.test.short_size"] = _short_size(given)
     return load_detector_config(config, _beneath(overrides, settings), data)
 
 
 def _without_auto(config: Config, trained: dict[str, Any] | None, weights: Arrays) -> Config:
-    """Give the `auto` keys the values that training chose. Bare weights tell their last stage, but not their scale."""
+    """Give the `auto` keys the values that training chose. Bare weights tell their last stage, but not their scale.
+
+    Only a `short_size` that the model itself has as `auto` stays so. Such a model picks a scale for each image.
+    """
     if not config.auto:
         return config
     if trained:
-        return with_values(config, auto_values(config, load_detector_config(trained)))
+        own = load_detector_config(trained)
+        open_keys = [key for key in config.auto if key.endswith(".short_size") and _short_size(own) == AUTO]
+        return with_values(
+            config, {key: value for key, value in auto_values(config, own).items() if key not in open_keys}
+        )
     if size_key(config) in config.auto:
         _log.warning(
-            f"The config leaves short_size to training, so it defaults to {_short_size(config)}. "
+            f"The config leaves short_size to training, so it defaults to {value_at(config, size_key(config))}. "
             "Give the one that these weights were trained at with -o data.train.short_size=N."
         )
     shown = {LAST_STAGE: last_stage_of(weights)}
     return with_values(config, {key: shown.get(key, value_at(config, key)) for key in config.auto})
 
 
-def _short_size(config: Config) -> int:
-    return value_at(config, "data.test.short_size")
+def _short_size(config: Config, split: str = "test") -> ShortSize:
+    return "auto" if (key := size_key(config, split)) in config.auto else value_at(config, key)
 
 
 def _beneath(overrides: Overrides, settings: Mapping[str, Any]) -> Overrides:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise, product
 from typing import Literal, NamedTuple, TypeVar
 
@@ -11,7 +11,9 @@ import cv2
 import numpy as np
 
 from psenet.configs.schema import TestConfig
+from psenet.datasets.text_sizes import text_height
 from psenet.errors import ConfigError
+from psenet.launcher.inference.auto_scale import choose_scale, first_scale
 from psenet.launcher.inference.reading_order import in_reading_order
 from psenet.models.families import Family
 from psenet.models.postprocess import Detection, Size
@@ -29,8 +31,8 @@ _TILE = 1280
 #: The context that a tile has on each side of the part that is kept.
 _MARGIN = 128
 
-#: The length to give an image's short side, or `native` to keep its own.
-ShortSize = int | Literal["native"]
+#: The length to give an image's short side, `native` to keep its own, or `auto` for one that suits its words.
+ShortSize = int | Literal["native", "auto"]
 
 _MIN_SHORT_SIZE = 32
 #: Beyond this a tiny image's letters grow larger than any that were trained on.
@@ -52,11 +54,14 @@ class Logits:
     input_size: Size
     image_size: Size
     family: Family = PSE()
+    _decoded: dict[TestConfig, list[Detection]] = field(default_factory=dict, init=False, repr=False)
 
     def decode(self, config: TestConfig) -> list[Detection]:
         """In reading order, and in whole pixels as result files have them, so what is scored is what is shipped."""
-        found = self.family.decode(self.maps, self.input_size, self.image_size, config)
-        return in_reading_order([Detection(np.rint(one.polygon), one.score) for one in found])
+        if config not in self._decoded:  # choosing the scale has decoded them already
+            found = self.family.decode(self.maps, self.input_size, self.image_size, config)
+            self._decoded[config] = in_reading_order([Detection(np.rint(one.polygon), one.score) for one in found])
+        return self._decoded[config]
 
 
 @dataclass(frozen=True)
@@ -85,32 +90,56 @@ class Predictor:
         """`many`, with `finish` in place of decoding. One thread calls it, in the images' order."""
         with ThreadPoolExecutor(1, "reader") as reader, ThreadPoolExecutor(1, "decoder") as decoder:
             yield from _one_behind(
-                decoder.submit(finish, self._run(scaled, size))
-                for scaled, size in _one_ahead(map(self._prepare, images), reader)
+                decoder.submit(finish, self._run(scaled, image))
+                for scaled, image in _one_ahead(map(self._prepare, images), reader)
             )
 
-    def _prepare(self, image: np.ndarray) -> tuple[np.ndarray, Size]:
-        return rescale(image, self.short_size), image.shape[:2]
+    def _prepare(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return rescale(image, self.short_size), image
 
-    def _run(self, scaled: np.ndarray, image_size: Size) -> Logits:
+    def _run(self, scaled: np.ndarray, image: np.ndarray) -> Logits:
+        size = image.shape[:2]
+        first = self._pass(scaled, size)
+        if self.short_size != "auto":
+            return first
+        passes = {first_scale(size): first}
+
+        def heights_at(scale: float) -> np.ndarray:
+            if scale not in passes:
+                passes[scale] = self._pass(_resize(image, scale), size)
+            return np.array([text_height(word.polygon) for word in passes[scale].decode(self.config)])
+
+        return passes[choose_scale(size, math.sqrt(_MAX_PIXELS / math.prod(size)), heights_at)]
+
+    def _pass(self, scaled: np.ndarray, image_size: Size) -> Logits:
         return Logits(compute_logits(self.network, scaled), scaled.shape[:2], image_size, self.family)
 
 
 def check_short_size(value: object, place: str) -> None:
-    if value != "native" and not (isinstance(value, int) and value >= _MIN_SHORT_SIZE):
-        raise ConfigError(f"{place} is {value!r}. Set it to {_MIN_SHORT_SIZE} pixels or more, or to 'native'.")
+    if value not in ("native", "auto") and not (isinstance(value, int) and value >= _MIN_SHORT_SIZE):
+        raise ConfigError(
+            f"{place} is {value!r}. Set it to {_MIN_SHORT_SIZE} pixels or more, or to 'native' or 'auto'."
+        )
 
 
 def rescale(image: np.ndarray, short_size: ShortSize) -> np.ndarray:
     """Resize a uint8 (height, width, 3) image for the network. Both sides become multiples of the logits' stride."""
     height, width = image.shape[:2]
+    if short_size == "auto":
+        return _resize(image, first_scale((height, width)))
     short, long = sorted((height, width))
     zoom = 1.0 if short_size == "native" else min(_MAX_ZOOM, max(1.0, _MAX_ASPECT * short_size / long))
     scale = min(zoom, math.sqrt(_MAX_PIXELS / (short * long)))
     if short_size != "native" and short_size / short <= scale:
         return resize_for_test(image, short_size)
     # Not stretched to a multiple of 32 as above, which could double the height of a strip's letters.
-    return cv2.resize(image, [math.ceil(side * scale / _CELL) * _CELL for side in (width, height)])
+    return _resize(image, scale, smooth=False)
+
+
+def _resize(image: np.ndarray, scale: float, smooth: bool = True) -> np.ndarray:
+    """Without `smooth`, shrinking skips pixels, and with them the thin strokes of a fine scan."""
+    size = [math.ceil(side * scale / _CELL) * _CELL for side in image.shape[1::-1]]
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if smooth and scale < 1 else cv2.INTER_LINEAR)
 
 
 class _Span(NamedTuple):

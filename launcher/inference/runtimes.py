@@ -1,11 +1,13 @@
 """What can run a network. Each is plain data until it is opened, so it can be sent to another process."""
 
-import importlib
+import importlib.util
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import cv2
 import numpy as np
 
 from psenet.configs.schema import ModelConfig
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _ERRORS_ONLY = 3
+#: A graph whose sizes are open needs the engine that came with version 5.
+_OPENCV_RUNS_ONNX = int(cv2.__version__.partition(".")[0]) >= 5
 
 
 class EagerNetwork:
@@ -99,14 +103,18 @@ class PaddleInference:
 
 @dataclass(frozen=True)
 class Onnx:
+    """In ONNX Runtime. Where that is not installed, OpenCV stands in, which is slower and takes no further room."""
+
     graph: Path
     needs_paddle: ClassVar[bool] = False
 
     @staticmethod
     def has_gpu() -> bool:
-        return _CUDA in import_onnxruntime().get_available_providers()
+        return not _opencv_stands_in() and _CUDA in import_onnxruntime().get_available_providers()
 
     def open(self, placement: Placement) -> Network:
+        if _opencv_stands_in():
+            return self.open_in_opencv()
         onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ERRORS_ONLY
@@ -120,6 +128,20 @@ class Onnx:
         name = session.get_inputs()[0].name
         return lambda inputs: session.run(None, {name: inputs})[0]
 
+    def open_in_opencv(self) -> Network:
+        try:
+            net = cv2.dnn.readNetFromONNX(np.fromfile(self.graph, np.uint8))
+        except cv2.error as error:
+            raise InputError(f"{self.graph}: OpenCV cannot load it. Run `pip install onnxruntime`.") from error
+        lock = threading.Lock()
+
+        def run(inputs: np.ndarray) -> np.ndarray:
+            with lock:
+                net.setInput(inputs)
+                return net.forward().copy()
+
+        return run
+
 
 Runtime = Eager | PaddleInference | Onnx
 
@@ -131,6 +153,14 @@ def import_onnxruntime() -> Any:
         raise InputError(
             f"ONNX models need onnxruntime, which cannot be imported: {error}. Run `pip install onnxruntime`."
         ) from error
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _opencv_stands_in() -> bool:
+    return _OPENCV_RUNS_ONNX and not is_installed("onnxruntime")
 
 
 def _narrow(path: Path) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 
 from psenet.errors import CheckpointError
 from psenet.launcher.runs import best
+from psenet.launcher.runs.builtin import is_builtin, read_builtin
 from psenet.launcher.runs.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Arrays, Checkpoint
 from psenet.launcher.runs.folder import RunFolder
 from psenet.models.weights.files import read_weights
@@ -14,7 +15,7 @@ from psenet.system import files
 
 _log = logging.getLogger(__name__)
 
-_REMEDY = "Give a run folder, an export folder or a .pdparams file."
+_REMEDY = "Give a run folder, an export folder or a .pdparams file, or builtin."
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class SavedModel:
 
 
 def open_model(path: Path) -> SavedModel:
-    """A weights file, or a run folder's best weights, else its latest."""
+    """`builtin`, a weights file, or a run folder's best weights, else its latest."""
+    if is_builtin(path):
+        return SavedModel(*read_builtin(), run_folder=None)
     if not path.exists():
         raise CheckpointError(f"{path}: no such file or folder. {_REMEDY}")
     try:

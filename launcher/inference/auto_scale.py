@@ -1,0 +1,61 @@
+"""`short_size="auto"`: the scale for one image, chosen by the heights of the words that the network finds in it."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from psenet.models.postprocess import Size
+
+#: The heights of the words that a model finds well, and the best of them, in the network's pixels.
+LOWEST_TEXT, BEST_TEXT, HIGHEST_TEXT = 12, 24, 60
+#: The first pass sees this many pixels, which is 1550x870 of a photograph or 1000x1340 of a page.
+FIRST_PIXELS = 1_350_000
+#: How far the first pass enlarges a small image, and how far any other does.
+_FIRST_ZOOM, _MAX_ZOOM = 1.5, 3
+#: A smaller change of scale is not worth a pass.
+_LEAST_CHANGE = 1.25
+#: Where the first pass finds nothing, these multiples of its scale look for larger text, and then for smaller.
+_FAR, _NEAR = 1 / 4, 2
+#: Words that are far too large are found in pieces, so one correction may fall short.
+_CORRECTIONS = 2
+
+
+def first_scale(size: Size) -> float:
+    return min(_FIRST_ZOOM, math.sqrt(FIRST_PIXELS / math.prod(size)))
+
+
+def choose_scale(size: Size, largest: float, heights_at: Callable[[float], np.ndarray]) -> float:
+    """One of the scales that `heights_at` was asked for, up to `largest`.
+
+    That runs the network at a scale, and returns the heights of the words that it finds, in the image's own pixels.
+    """
+    scale = first = first_scale(size)
+    if not (heights := heights_at(first)).size:
+        near = min(first * _NEAR, 1, largest)  # only what shrinking has lost can come back
+        for scale in (first * _FAR, *[near] * (near >= first * _LEAST_CHANGE)):
+            heights = heights_at(scale)
+            if heights.size and not _in_range(heights * first):  # else the first pass would have found them
+                break
+        else:
+            return first
+    for _ in range(_CORRECTIONS):
+        better = min(scale * _correction(heights * scale), _MAX_ZOOM, largest)
+        if max(better / scale, scale / better) < _LEAST_CHANGE or not (heights := heights_at(better)).size:
+            break
+        scale = better
+    return scale
+
+
+def _in_range(heights: np.ndarray) -> bool:
+    return bool(LOWEST_TEXT <= np.median(heights) <= HIGHEST_TEXT)
+
+
+def _correction(heights: np.ndarray) -> float:
+    """The factor that gives the median word the best height, as far as that pushes few others out of the range."""
+    if _in_range(heights):
+        return 1
+    low, median, high = np.percentile(heights.clip(min=1), (10, 50, 90))
+    if median < LOWEST_TEXT:
+        return float(min(BEST_TEXT / median, max(HIGHEST_TEXT / high, LOWEST_TEXT / median)))
+    return float(max(BEST_TEXT / median, min(LOWEST_TEXT / low, HIGHEST_TEXT / median)))

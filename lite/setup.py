@@ -1,0 +1,5 @@
+"""The same files as the full package has."""
+
+import runpy
+
+runpy.run_path("../setup.py", {"ROOT": "../"})
