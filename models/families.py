@@ -1,4 +1,4 @@
-"""What differs between kinds of detector. Only `build` and `loss` import Paddle."""
+"""What differs between kinds of detector. Only `build`, `loss` and `db_map` import Paddle."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -59,6 +59,15 @@ class Family(Protocol):
 
     def decode(self, logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
         """The words in one image's logits (maps, h, w). The network saw the image resized to `input_size`."""
+
+    def db_map(self, logits: "paddle.Tensor", size: "paddle.Tensor", config: TestConfig) -> "paddle.Tensor":
+        """For PaddleOCR: probabilities (N, 1, H, W). Each piece stands for a word, and its mean for the score.
+
+        `size` holds the input's H and W, as int32.
+        """
+
+    def db_settings(self, config: TestConfig) -> dict[str, float]:
+        """PaddleOCR's `thresh`, above which those pieces lie, and its `unclip_ratio`, which pushes them out."""
 
 
 #: By `model.type`.

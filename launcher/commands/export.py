@@ -3,7 +3,7 @@
 import argparse
 
 from psenet.launcher.commands import options
-from psenet.launcher.commands.output import notify
+from psenet.launcher.commands.output import notify, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -11,17 +11,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     add("out", metavar="OUT_DIR", type=options.path, help="a new or empty folder")
     add("--format", choices=("paddle", "onnx"), default="paddle", help="default: paddle")
+    add("--for", dest="target", choices=("paddleocr",), help="as a detector for PaddleOCR, or with onnx for RapidOCR")
     add("--overwrite", action="store_true", help="replace an export that is already there")
     options.add_overrides(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from psenet.launcher.inference.export import CHECKED_SIZES, export_model
+    from psenet.launcher.inference.export import CHECKED_SIZES, export_for_paddleocr, export_model
+    from psenet.launcher.inference.export_paddleocr import as_code
     from psenet.launcher.inference.loading import load_model
 
     out = arguments.out
     model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides)
     notify(f"Exporting {model.source}.")
+    if arguments.target:
+        settings = export_for_paddleocr(model, out, arguments.format, arguments.overwrite)
+        notify(f"Wrote {out}. It needs these settings:")
+        show(as_code(settings))
+        return
     difference = export_model(model, out, arguments.format, arguments.overwrite)
     sizes = " and ".join(f"{width}x{height}" for height, width in CHECKED_SIZES)
     notify(f"Wrote {out}. At {sizes} its logits match the model's to {difference:.0e} of the largest.")

@@ -8,6 +8,6 @@ detector          that path for other programs, as `psenet.Detector`
 documents, pages  PDFs, TIFFs and images a page at a time, and what is found on each
 lines, strips     words joined into lines and columns, and the geometry of upright crops
 inputs, outputs   the files that `psenet predict` reads and writes
-export            writes a graph, which `export_manifest` describes
+export            writes a graph, which `export_manifest` describes, or `export_paddleocr` for PaddleOCR and RapidOCR
 make_builtin      writes the model that ships in the package
 """

@@ -12,7 +12,7 @@ LOWEST_TEXT, BEST_TEXT, HIGHEST_TEXT = 12, 24, 60
 #: The first pass sees this many pixels, which is 1550x870 of a photograph or 1000x1340 of a page.
 FIRST_PIXELS = 1_350_000
 #: How far the first pass enlarges a small image, and how far any other does.
-_FIRST_ZOOM, _MAX_ZOOM = 1.5, 3
+FIRST_ZOOM, _MAX_ZOOM = 1.5, 3
 #: A smaller change of scale is not worth a pass.
 _LEAST_CHANGE = 1.25
 #: Where the first pass finds nothing, these multiples of its scale look for larger text, and then for smaller.
@@ -22,7 +22,7 @@ _CORRECTIONS = 2
 
 
 def first_scale(size: Size) -> float:
-    return min(_FIRST_ZOOM, math.sqrt(FIRST_PIXELS / math.prod(size)))
+    return min(FIRST_ZOOM, math.sqrt(FIRST_PIXELS / math.prod(size)))
 
 
 def choose_scale(size: Size, largest: float, heights_at: Callable[[float], np.ndarray]) -> float:

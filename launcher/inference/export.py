@@ -4,8 +4,13 @@ import importlib.util
 import multiprocessing
 import os
 import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
@@ -17,14 +22,20 @@ from psenet.launcher.inference.export_manifest import (
     ONNX_GRAPH,
     PADDLE_GRAPH,
     PADDLE_WEIGHTS,
+    PADDLEOCR_LAYOUTS,
+    PADDLEOCR_SETTINGS,
     write_manifest,
 )
+from psenet.launcher.inference.export_paddleocr import Settings, as_paddleocr, settings_for, write_settings
 from psenet.launcher.inference.loading import Model, load_model
 from psenet.launcher.inference.predictor import Network
-from psenet.launcher.inference.runtimes import Eager, import_onnxruntime
+from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, import_onnxruntime
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.models.preprocess import to_input
 from psenet.system import files
+
+if TYPE_CHECKING:
+    from paddle import nn
 
 #: Heights and widths. They differ in both, so a size that was fixed in the graph shows.
 CHECKED_SIZES = ((96, 352), (320, 224))
@@ -32,11 +43,43 @@ CHECKED_SIZES = ((96, 352), (320, 224))
 _TOLERANCE = 1e-3
 _OPSET = 13
 _LOG_LINES = 10
-_OUR_FILES = {MANIFEST, *(name for layouts in LAYOUTS.values() for layout in layouts for name in layout)}
+#: Of a probability map's sum. Where a logit is all but 0, rounding can move the edge of a word.
+_MAP_TOLERANCE = 0.02
+_MANIFESTS = {MANIFEST, PADDLEOCR_SETTINGS}
+_OUR_FILES = {*_MANIFESTS, *chain(*chain(*LAYOUTS.values())), *chain(*PADDLEOCR_LAYOUTS.values())}
+
+#: Puts a network inside another layer. It can be pickled.
+Wrap = Callable[[Any], "nn.Layer"]
 
 
 def export_model(model: Model, out: Path, format: str, overwrite: bool = False) -> float:
     """Returns how far the export's logits lie from the eager model's, as a share of the largest."""
+    with _staging(model, out, format, overwrite) as (network, new):
+        placement = model.place("cpu")
+        eager = model.predictor(placement).network
+        write_graph(network, format, new)
+        write_manifest(new, format, model.config, model.short_size)
+        return compare(eager, load_model(new).predictor(placement).network)
+
+
+def export_for_paddleocr(model: Model, out: Path, format: str, overwrite: bool = False) -> Settings:
+    """Writes a graph that PaddleOCR and RapidOCR take for a DB detector. Returns the settings that they need."""
+    with _staging(model, out, format, overwrite) as (network, new):
+        placement = model.place("cpu")
+        eager = model.predictor(placement).network
+        wrap = partial(as_paddleocr, config=model.config, short_size=model.short_size)
+        write_graph(network, format, new, wrap)
+        paths = [new / name for name in PADDLEOCR_LAYOUTS[format]]
+        runtime = Onnx(*paths) if format == "onnx" else PaddleInference(*paths)
+        compare_maps(_wrapped(eager, wrap), runtime.open(placement))
+        settings = settings_for(model.config, model.short_size, format, out)
+        write_settings(new, settings)
+        return settings
+
+
+@contextmanager
+def _staging(model: Model, out: Path, format: str, overwrite: bool) -> Iterator[tuple[Eager, Path]]:
+    """The model's network, and an empty folder that becomes `out` if all goes well."""
     if not isinstance(model.runtime, Eager):
         import_paddle()  # without it, `builtin` is a graph too
         raise CheckpointError(f"{model.source.parent} is an export already. Give the run folder that it came from.")
@@ -44,21 +87,35 @@ def export_model(model: Model, out: Path, format: str, overwrite: bool = False) 
     try:
         _check_target(out, overwrite)
         check_tools(format)
-        placement = model.place("cpu")
-        eager = model.predictor(placement).network
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(files.PARTIAL, ".export-", target.parent) as scratch:
             new, old = Path(scratch, "new"), Path(scratch, "old")
             new.mkdir()
-            write_graph(model.runtime, format, new)
-            write_manifest(new, format, model.config, model.short_size)
-            difference = compare(eager, load_model(new).predictor(placement).network)
+            yield model.runtime, new
             if target.exists():
                 files.rename(target, old)
             files.rename(new, target)
     except OSError as error:
         raise StorageError(f"{out}: cannot write there ({error.strerror}). Choose another folder.") from error
-    return difference
+
+
+def _wrapped(network: Network, wrap: Wrap) -> Network:
+    import paddle
+
+    layer = wrap(lambda inputs: paddle.to_tensor(network(inputs.numpy())))
+    return lambda inputs: layer(paddle.to_tensor(inputs)).numpy()
+
+
+def compare_maps(eager: Network, exported: Network) -> None:
+    """Raises unless both give the same probability maps."""
+    for height, width in CHECKED_SIZES:
+        inputs = to_input(_test_card(height, width))
+        wanted, found = eager(inputs), exported(inputs)
+        if found.shape != wanted.shape or not np.abs(found - wanted).sum() <= _MAP_TOLERANCE * max(wanted.sum(), 1):
+            raise RunError(
+                f"Nothing was exported: at {width}x{height} the export's map differs from the model's. "
+                "Try the other --format."
+            )
 
 
 def compare(eager: Network, exported: Network) -> float:
@@ -83,7 +140,7 @@ def _check_target(out: Path, overwrite: bool) -> None:
     if out.resolve() == Path.cwd():
         raise ConfigError(f"{out} is the working folder, and an export replaces its folder. Give a new one.")
     names = {path.name for path in out.iterdir()} if out.is_dir() else {out.name}
-    if names and not (out.is_dir() and MANIFEST in names and names <= _OUR_FILES):
+    if names and not (out.is_dir() and names & _MANIFESTS and names <= _OUR_FILES):
         foreign = min(names - _OUR_FILES or names)
         raise ConfigError(f"{out}: an export there would replace {foreign}. Give a new or an empty folder.")
     if names and not overwrite:
@@ -117,28 +174,32 @@ def check_tools(format: str) -> None:
         )
 
 
-def write_graph(network: Eager, format: str, folder: Path) -> None:
-    """`folder` is empty, and afterwards holds one of the format's layouts."""
+def write_graph(network: Eager, format: str, folder: Path, for_paddleocr: Wrap | None = None) -> None:
+    """`folder` is empty, and afterwards holds one of the format's layouts, or that for PaddleOCR."""
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "log")
         log.touch()
         try:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                process.submit(_trace, network, format, folder, log).result()
-        except Exception as error:
+                process.submit(_trace, network, format, folder, log, for_paddleocr).result()
+        except (Exception, SystemExit) as error:  # paddle2onnx gives up with sys.exit
             last = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:]
             raise RunError("\n".join([*last, f"Converting {network.source} to {format} failed: {error}"])) from error
-    wanted = {name for layout in LAYOUTS[format] for name in layout}
+    wanted = PADDLEOCR_LAYOUTS[format] if for_paddleocr else [*chain(*LAYOUTS[format])]
     for file in folder.iterdir():
         if file.name not in wanted:
             file.unlink()
 
 
-def _trace(network: Eager, format: str, folder: Path, log: Path) -> None:
+def _trace(network: Eager, format: str, folder: Path, log: Path, for_paddleocr: Wrap | None) -> None:
     """Runs in a process of its own, since the converters print from C++ and may abort."""
     with log.open("wb") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    name = "model"
+    if for_paddleocr and format == "paddle":
+        name = "inference"
+        os.environ["FLAGS_enable_pir_api"] = "0"  # noqa: SIM112  # Paddle 3 then writes Paddle 2's kind of graph
     import_paddle()
     import paddle
 
@@ -148,9 +209,11 @@ def _trace(network: Eager, format: str, folder: Path, log: Path) -> None:
     model = network.build()
     if format == "paddle":
         tune(model, PADDLE_INFERENCE)
+    if for_paddleocr:
+        model = for_paddleocr(model)
     model.eval()
     os.chdir(folder)
-    paddle.jit.save(model, "model", [paddle.static.InputSpec([None, 3, None, None], "float32", "images")])
+    paddle.jit.save(model, name, [paddle.static.InputSpec([None, 3, None, None], "float32", "images")])
     if format == "onnx":
         import paddle2onnx
 

@@ -22,6 +22,10 @@ LAYOUTS: dict[str, list[tuple[str, ...]]] = {
     "onnx": [(ONNX_GRAPH,)],
     "paddle": [(PADDLE_GRAPH, PADDLE_WEIGHTS), (PADDLE_2_GRAPH, PADDLE_WEIGHTS)],
 }
+#: An export for PaddleOCR has this in place of the manifest.
+PADDLEOCR_SETTINGS = "paddleocr.json"
+#: Unless PaddleOCR 2 finds these very names, it downloads its own model into the folder.
+PADDLEOCR_LAYOUTS = {"onnx": (ONNX_GRAPH,), "paddle": ("inference.pdmodel", "inference.pdiparams")}
 
 #: For programs that run the graph without psenet, which itself knows no other values.
 _PREPROCESS = {"channels": "RGB", "mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD], "size_multiple": GRID}
@@ -62,11 +66,16 @@ def _stride(config: Config) -> int:
 
 
 def is_export(path: Path) -> bool:
-    return (path / MANIFEST).is_file()
+    return (path / MANIFEST).is_file() or (path / PADDLEOCR_SETTINGS).is_file()
 
 
 def read_export(folder: Path) -> Export:
     path = folder / MANIFEST
+    if not path.exists() and (folder / PADDLEOCR_SETTINGS).exists():
+        raise CheckpointError(
+            f"{folder} was exported for PaddleOCR, and psenet cannot run it. "
+            "Give the run folder that it came from, or export that without --for."
+        )
     try:
         return _parse(json.loads(path.read_bytes()), path)
     except OSError as error:

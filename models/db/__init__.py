@@ -65,3 +65,11 @@ class DB:
 
     def decode(self, logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
         return decode(logits[0], image_size, config)
+
+    def db_map(self, logits: "paddle.Tensor", size: "paddle.Tensor", config: TestConfig) -> "paddle.Tensor":
+        from psenet.models.paddleocr import sigmoid
+
+        return sigmoid(logits)
+
+    def db_settings(self, config: TestConfig) -> dict[str, float]:
+        return {"thresh": config.pixel_score, "unclip_ratio": config.unclip_ratio}

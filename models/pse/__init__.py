@@ -70,3 +70,11 @@ class PSE:
 
     def decode(self, logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
         return decode(logits, input_size, image_size, config)
+
+    def db_map(self, logits: "paddle.Tensor", size: "paddle.Tensor", config: TestConfig) -> "paddle.Tensor":
+        from psenet.models.pse.db_map import db_map
+
+        return db_map(logits, size, config)
+
+    def db_settings(self, config: TestConfig) -> dict[str, float]:
+        return {"thresh": 0.2, "unclip_ratio": 0.0}

@@ -18,6 +18,8 @@ def test_a_short_run_of_dbnet_learns_and_every_command_serves_it(command, tmp_pa
     settings = json.loads((tmp_path / "shipped" / "export.json").read_text())["postprocess"]
     assert (settings["unclip_ratio"], settings["stride"]) == (tuned["unclip_ratio"], 1)
     assert json.loads(command("evaluate", "shipped", "--split", "val", "--json").out)["hmean"] == tuned["hmean"]
+    code = command("export", "run", "for-paddleocr", "--for", "paddleocr").out
+    assert f"det_db_thresh=0.3,\n    det_db_unclip_ratio={tuned['unclip_ratio']:.1f}," in code
     assert "unclip_ratio (across)" in command("evaluate", "run", "--sweep").out
     said = command("evaluate", "run", "--split", "val", "-o", "test_cfg.min_area=90000").out
     assert "test_cfg.min_area=90000 drops" in said

@@ -1,0 +1,64 @@
+"""`export --for paddleocr`. benchmarks/ocr_tools.py runs such exports in the real tools."""
+
+import ast
+import json
+import os
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+from psenet.errors import RunError
+from psenet.launcher.inference.export import compare_maps
+from psenet.launcher.inference.export_paddleocr import as_paddleocr
+from psenet.launcher.inference.loading import load_model
+from psenet.launcher.inference.runtimes import Onnx, PaddleInference
+from psenet.models.preprocess import to_input
+from tests.launcher.inference.test_export import RUN, needs_converter, needs_paddle_3
+
+
+def printed_settings(code):
+    """The arguments of each call that the printed code makes, by the package that it imports."""
+    statements = ast.parse(code).body
+    return {
+        first.module: {keyword.arg: ast.literal_eval(keyword.value) for keyword in second.value.keywords}
+        for first, second in pairwise(statements)
+        if isinstance(first, ast.ImportFrom)
+    }
+
+
+@pytest.mark.parametrize(
+    ("format", "runtime", "names"),
+    [
+        ("paddle", PaddleInference, ["inference.pdmodel", "inference.pdiparams"]),
+        pytest.param("onnx", Onnx, ["model.onnx"], marks=[needs_converter, needs_paddle_3]),
+    ],
+)
+def test_the_graph_gives_the_models_map_at_its_scale(command, exported, records, format, runtime, names):
+    out = exported("paddle").rename("it's 导出")  # an export of the other kind, which has to go whole
+    overrides = ["test_cfg.min_score=0.6"]
+    code = command("export", RUN, out, "--for", "paddleocr", "--format", format, "--overwrite", "-o", *overrides).out
+    assert set(os.listdir(out)) == {"paddleocr.json", *names}
+    settings = printed_settings(code)
+    assert json.loads((out / "paddleocr.json").read_text()) == {"format_version": 1, **settings}
+    assert settings["paddleocr"]["det_db_box_thresh"] == 0.6
+    assert Path(settings["paddleocr"]["det_model_dir"]) == (out if format == "paddle" else out / "model.onnx")
+
+    model = load_model(RUN)
+    layer = as_paddleocr(model.runtime.build(), model.config, model.short_size)
+    layer.eval()
+    inputs = np.concatenate([to_input(records[index].image) for index in range(2)])
+    found = runtime(*(out / name for name in names)).open(model.place("cpu"))(inputs)
+    assert found.shape == (2, 1, model.short_size, model.short_size)
+    assert found.any()
+    assert np.mean(np.abs(found - layer(paddle.to_tensor(inputs)).numpy()) > 1e-4) < 1e-3
+
+    assert "export that without --for" in command("predict", out, "absent.png", code=2).err
+
+
+@pytest.mark.parametrize("broken", [lambda x: x * 1.1, lambda x: x * np.nan, lambda x: x[:, :, :96]])
+def test_the_self_check_refuses_a_map_that_differs(broken):
+    with pytest.raises(RunError, match="Nothing was exported"):
+        compare_maps(np.abs, lambda x: broken(np.abs(x)))
