@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 
 from psenet.launcher.inference.reading_order import boxes_of, by_rows, levelling, page_slant
-from psenet.launcher.inference.strips import fit_strip, straight_strip
+from psenet.launcher.inference.strips import Strip, fit_strip, straight_strip
 from psenet.models.postprocess import Detection
 
 _WIDEST_SPACE = 1.6
@@ -28,7 +28,7 @@ _LINES_IN_COLUMN = 3
 
 @dataclass(frozen=True, eq=False)
 class Line(Detection):
-    """Its polygon is around its words, and its score is the mean of theirs."""
+    """Its polygon is around its words, short of other lines, and its score is the mean of theirs."""
 
     #: From left to right.
     words: tuple[Detection, ...] = field(repr=False)
@@ -44,15 +44,17 @@ def find_lines(words: Sequence[Detection], size: tuple[int, int], pixel_aspect: 
     # The words' own angles are rough, so the lines that they give are used to level the page again.
     slant = _slant_of_lines(polygons, _join(polygons, slant), slant)
     groups = _join(polygons, slant)
-    boxes = boxes_of([np.vstack([polygons[index] for index in group]) @ levelling(slant) for group in groups])
+    corners = np.array([cv2.boxPoints(cv2.minAreaRect(polygon.astype(np.float32))) for polygon in polygons])
+    outlines = [_outline([polygons[at] for at in group], slant, np.delete(corners, group, axis=0)) for group in groups]
+    boxes = boxes_of([outline @ levelling(slant) for outline in outlines])
     height = max(1.0, float(np.median(boxes[:, 3] - boxes[:, 1])))
 
     lines = []
-    for group in (groups[index] for index in _order(boxes, np.arange(len(boxes)), height)):
-        members, polygon = tuple(words[index] for index in group), words[group[0]].polygon
-        if len(group) > 1:
-            outline = _outline([polygons[index] for index in group], slant) / scale
-            polygon = np.rint(outline).clip(0, np.array(size[::-1]) - 1).astype(np.float32)
+    for index in _order(boxes, np.arange(len(boxes)), height):
+        members = tuple(words[at] for at in groups[index])
+        polygon = members[0].polygon
+        if len(members) > 1:
+            polygon = np.rint(outlines[index] / scale).clip(0, np.array(size[::-1]) - 1).astype(np.float32)
         lines.append(Line(polygon, float(np.mean([word.score for word in members])), members))
     return lines
 
@@ -116,7 +118,9 @@ def _links(index: int, boxes: np.ndarray, ends: np.ndarray, usual_height: float)
     fits &= np.where(
         mark, (shared >= 0) & (higher < 2 * usual_height), (shared > 0.5) & (higher < _HEIGHT_RATIO * lower)
     )
-    return [(space[other] + (1 - shared[other]) / 2, index, other) for other in np.flatnonzero(fits).tolist()]
+    shift = np.abs(ends[:, :2].mean(axis=1) - (top + bottom) / 2) / higher
+    cost = np.abs(space) + (1 - shared) / 2 + np.where(mark, 0, 2 * shift)
+    return [(cost[other], index, other) for other in np.flatnonzero(fits).tolist()]
 
 
 def _cut_at_gutters(group: list[int], boxes: np.ndarray, narrowest: float, height: float) -> list[list[int]]:
@@ -140,8 +144,10 @@ def _aligned(boxes: np.ndarray, word: int, height: float) -> int:
     return int(np.sum((np.abs(boxes[:, 0] - left) < 0.3 * height) & (middles > above) & (middles < below)))
 
 
-def _outline(polygons: Sequence[np.ndarray], slant: float) -> np.ndarray:
+def _outline(polygons: Sequence[np.ndarray], slant: float, others: np.ndarray) -> np.ndarray:
     """Clockwise around a line's words: a rectangle, or if that is far too high, the words' own tops and bottoms."""
+    if len(polygons) == 1:
+        return polygons[0]
     points = np.vstack(polygons)
     _, _, degrees = cv2.minAreaRect(points.astype(np.float32))
     level, own = (straight_strip(points, angle) for angle in (slant, math.radians((degrees + 45) % 90 - 45)))
@@ -149,8 +155,27 @@ def _outline(polygons: Sequence[np.ndarray], slant: float) -> np.ndarray:
     words = [fit_strip(word, slant, strips[0].height) for word in polygons]
     if strips[0].height > 1.6 * max(word.height for word in words):
         strips, corners = words, 7
+    else:
+        strips = [_clear_of(others, strips[0], polygons)]
     tops, bottoms = zip(*(strip.edges(min(corners, len(strip.centre))) for strip in strips), strict=True)
     return np.vstack([np.vstack(tops), np.vstack(bottoms)[::-1]])
+
+
+def _clear_of(others: np.ndarray, strip: Strip, polygons: Sequence[np.ndarray]) -> Strip:
+    """Where a straight strip cuts into other words (n, 4, 2), that side is drawn in to its own words' usual edge.
+
+    In closely set text, one loose polygon would otherwise bring half of the next line into the crop.
+    """
+    (start, end), half = strip.centre, strip.height / 2
+    turn = levelling(math.atan2(*(end - start)[::-1]))
+    bands = boxes_of([(polygon - start) @ turn for polygon in polygons])[:, 1::2]
+    heights = np.ptp(bands, axis=1)
+    usual_top, usual_bottom = np.median(bands[heights >= heights.max() / _HEIGHT_RATIO], axis=0)  # without marks
+    x, y = np.moveaxis((others - start) @ turn, 2, 0)
+    y = y[(x.mean(axis=1) > 0) & (x.mean(axis=1) < strip.length)]
+    top = min(usual_top, y[y.mean(axis=1) < usual_top].max(initial=-half))
+    bottom = max(usual_bottom, y[y.mean(axis=1) > usual_bottom].min(initial=half))
+    return Strip(strip.centre + turn[:, 1] * (top + bottom) / 2, bottom - top)
 
 
 def _order(boxes: np.ndarray, chosen: np.ndarray, height: float) -> list[int]:

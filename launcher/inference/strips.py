@@ -10,6 +10,8 @@ import numpy as np
 _ELONGATED = 1.5
 #: A polygon that fills this share of its rectangle is straight.
 _FILLED = 0.8
+#: One that fills less is no lone letter, whose outline may be as round as an ellipse.
+_BENT = 0.7
 #: For the degree of a curve: the share of the best area so far that it must stay under to be taken.
 _CURVES = {2: 0.93, 3: 0.93, 5: 0.9}
 _OUTLINE_POINTS = 48
@@ -89,8 +91,9 @@ def _direction(points: np.ndarray, slant: float, text_height: float) -> float:
     if length < _ELONGATED * thickness:
         return slant
     degrees = (degrees + (90 if height > width else 0) + 75) % 180 - 75  # 105 is downwards, and leans a little
-    if abs(degrees) > 60 and (length < 2 * thickness or length < 2.5 * text_height):  # such as "1" or "I"
-        return slant
+    short = length < 2 * thickness or length < 2.5 * text_height
+    if abs(degrees) > 60 and short and cv2.contourArea(points.astype(np.float32)) >= _BENT * length * thickness:
+        return slant  # such as "1" or "I"
     return math.radians(degrees)
 
 

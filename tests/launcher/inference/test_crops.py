@@ -62,6 +62,12 @@ def test_a_narrow_letter_stays_upright_and_a_vertical_word_is_turned():
     assert crop(image, box(100, 0, 20, 100), words).shape[:2] == (25, 105)
 
 
+def test_a_short_bent_word_on_the_side_of_a_seal_is_no_narrow_letter():
+    bent = [(0, 0), (28, 0), (45, 40), (28, 80), (0, 80), (12, 40)]
+    height, width, _ = crop(np.zeros((100, 100, 3), np.uint8), bent).shape
+    assert width > height
+
+
 def test_a_faxs_crop_has_square_pixels():
     image = np.zeros((50, 200, 3), np.uint8)
     image[20:30, 50:150] = 255

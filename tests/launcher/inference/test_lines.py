@@ -40,7 +40,8 @@ def assert_read_as(lines, rng, degrees=0, upright_boxes=False):
     for one in found:
         assert cv2.contourArea(one.polygon, oriented=True) > 0
         corners = np.vstack([word.polygon for word in one.words]).tolist()
-        assert min(cv2.pointPolygonTest(one.polygon, corner, True) for corner in corners) > -1.5
+        slack = 5 if upright_boxes else 1.5  # their corners reach into the next line
+        assert min(cv2.pointPolygonTest(one.polygon, corner, True) for corner in corners) > -slack
     return found
 
 
@@ -93,6 +94,15 @@ def test_a_comma_or_a_loose_line_does_not_join_two_columns():
     left[2] = [*line(rng, 0, 56, 400), box(406, 74, 3, 6), box(420, 56, 80, 20)]
     left[5:6] = [line(rng, 0, 140, 380), [box(440, 140, 60, 20)]]
     assert_read_as(left + right, rng)
+
+
+def test_a_loose_polygon_in_closely_set_text_neither_leads_into_the_next_line_nor_brings_it_along():
+    rows = [[box(left, top, 56, 20) for left in range(10, 400, 64)] for top in (20, 40, 60)]
+    rows[1][2] = box(138, 29, 70, 34)
+    words = [[Detection(word, 0.9) for word in row] for row in rows]
+    found = find_lines([word for row in words for word in row], SIZE)
+    assert [list(one.words) for one in found] == words
+    assert [(one.polygon[:, 1].min(), one.polygon[:, 1].max()) for one in found] == [(20, 40), (40, 60), (60, 80)]
 
 
 @pytest.mark.parametrize("seed", range(20))
