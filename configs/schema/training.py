@@ -47,10 +47,10 @@ class TrainConfig:
     #: A name, or the epochs at which the learning rate falls to a tenth.
     schedule: Literal["polylr", "cosine", "constant"] | tuple[Count, ...] = "polylr"
     warmup_steps: Count = 0
-    optimizer: Literal["Adam", "AdamW", "SGD"] = "Adam"
+    optimizer: Literal["Adam", "AdamW", "SGD", "Muon"] = "Adam"
     #: SGD only.
     momentum: BelowOne = 0.0
-    #: None gives 0 for Adam, 0.01 for AdamW and 5e-4 for SGD.
+    #: None gives 0 for Adam and Muon, 0.01 for AdamW and 5e-4 for SGD.
     weight_decay: NonNegative | None = None
     #: Weights to fine-tune: a file or a run folder.
     pretrain: str | None = None

@@ -2,20 +2,23 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import paddle
 
 from psenet.configs.schema.training import TrainConfig
 from psenet.errors import ConfigError
-from psenet.launcher.engine import in_place
+from psenet.launcher.engine import in_place, muon
 
 Tensors = Mapping[str, paddle.Tensor]
 
-_WEIGHT_DECAYS = {"Adam": 0.0, "AdamW": 0.01, "SGD": 5e-4}
+_WEIGHT_DECAYS = {"Adam": 0.0, "AdamW": 0.01, "Muon": 0.0, "SGD": 5e-4}
 
 
-def build_optimizer(parameters: Tensors, config: TrainConfig, threads: int = 1) -> "Optimizer":
+def build_optimizer(parameters: Tensors, config: TrainConfig, threads: int = 1) -> "Optimizer | Muon":
+    if config.optimizer == "Muon":
+        return Muon(config, parameters, threads)
     plain = all(
         in_place.suits(parameter)
         and parameter.regularizer is None
@@ -107,6 +110,24 @@ class InPlaceOptimizer(Optimizer):
             if (gradient := parameter.grad) is not None and not parameter.stop_gradient
         )
         in_place.apply(partial(self._rule, rate=learning_rate, scale=scale, decay=self._decay), groups, self._threads)
+
+
+class Muon:
+    """`muon` for the matrices and filters, and AdamW for the rest."""
+
+    def __init__(self, config: TrainConfig, parameters: Tensors, threads: int) -> None:
+        matrices = {name: tensor for name, tensor in parameters.items() if muon.suits(tensor)}
+        decay = _weight_decay(config)
+        self._parts: list[Optimizer | Muon | muon.Matrices] = [muon.Matrices(matrices, decay)]
+        if rest := {name: tensor for name, tensor in parameters.items() if name not in matrices}:
+            self._parts.append(build_optimizer(rest, replace(config, optimizer="AdamW", weight_decay=decay), threads))
+
+    def step(self, learning_rate: float, scale: float) -> None:
+        for part in self._parts:
+            part.step(learning_rate, scale)
+
+    def state(self) -> Tensors:
+        return {key: tensor for part in self._parts for key, tensor in part.state().items()}
 
 
 class LossScaler:

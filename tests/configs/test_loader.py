@@ -112,7 +112,7 @@ def test_overrides_are_typed(override, key, value):
         ("train_cfg.epoch=True", "train_cfg.epoch is True"),
         ("train_cfg.lr=nan", "train_cfg.lr is 'nan'"),
         ("train_cfg.schedule=cos", "'cos'. Set it to 'polylr' or 'cosine' or 'constant', or a list"),
-        ("train_cfg.optimizer=Lion", "'Lion'. Set it to 'Adam' or 'AdamW' or 'SGD'"),
+        ("train_cfg.optimizer=Lion", "'Lion'. Set it to 'Adam' or 'AdamW' or 'SGD' or 'Muon'"),
         ("train_cfg.momentum=0.9", "which Adam does not use"),
         ("train_cfg.lr.base=1", "train_cfg.lr is 0.004, which has no key 'base'"),
         ("train_cfg.lr", "expected KEY=VALUE"),

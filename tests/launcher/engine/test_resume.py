@@ -24,6 +24,7 @@ VAL = "data.val={type: GeneratedText, length: 2}"
         [],
         ["train_cfg.optimizer=SGD", "train_cfg.schedule=[1,2]"],
         ["train_cfg.optimizer=SGD", "train_cfg.momentum=0.9", "train_cfg.freeze_bn=True"],
+        ["train_cfg.optimizer=Muon", "model.detection_head.stride=2"],
         ["train_cfg.ema=0.9", "train_cfg.clip_grad=0.01", "train_cfg.accumulate=2", "train_cfg.warmup_steps=5"],
     ],
 )

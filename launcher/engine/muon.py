@@ -1,0 +1,81 @@
+"""Muon (Jordan et al., 2024): a matrix moves along its momentum with all singular values made about equal.
+
+Directions that the gradient hardly shows then learn as fast as the loudest, which saves many steps in a short run.
+"""
+
+import math
+from collections.abc import Mapping
+
+import paddle
+
+_MOMENTUM = 0.9
+#: A step changes a matrix by this many times the learning rate, as a share of its first norm.
+RELATIVE_RATE = 7.0
+#: With fewer rows or columns it is likely to be a last layer, whose few outputs should not be made equally loud.
+_LEAST_SIDE = 32
+#: Of the odd quintic that takes a singular value towards 1, and how often it is applied.
+_COEFFICIENTS, _ROUNDS = (3.4445, -4.775, 2.0315), 5
+
+
+def suits(parameter: paddle.Tensor) -> bool:
+    """Filters count as matrices with a row for each output. Zeros have no norm to measure a step by."""
+    if parameter.ndim < 2 or parameter.dtype != paddle.float32:
+        return False
+    return min(parameter.shape[0], math.prod(parameter.shape[1:])) >= _LEAST_SIDE and bool((parameter != 0).any())
+
+
+class Matrices:
+    """Updates parameters that `suits` accepts."""
+
+    def __init__(self, parameters: Mapping[str, paddle.Tensor], decay: float) -> None:
+        self._parameters, self._decay = parameters, decay
+        self._velocities = {name: paddle.zeros_like(tensor) for name, tensor in parameters.items()}
+        #: Zero until the first step, since the starting weights are loaded after this.
+        self._norms = {name: paddle.zeros([1], "float32") for name in parameters}
+        self._measured: set[str] = set()
+
+    @paddle.no_grad()
+    def step(self, learning_rate: float, scale: float) -> None:
+        for name, weights in self._parameters.items():
+            if weights.grad is None or weights.stop_gradient:
+                continue
+            velocity, norm = self._velocities[name], self._norms[name]
+            if name not in self._measured:
+                norm.add_(_norm(weights) * (norm == 0).astype("float32"))
+                self._measured.add(name)
+            gradient = weights.grad.astype("float32") * scale
+            velocity.scale_(_MOMENTUM).add_(gradient)
+            ahead = (velocity * _MOMENTUM).add_(gradient).reshape([len(weights), -1])  # Nesterov's
+            size = norm * (learning_rate * RELATIVE_RATE / math.sqrt(min(ahead.shape)))
+            if self._decay:
+                weights.scale_(1 - learning_rate * self._decay)
+            weights.subtract_(orthogonalised(ahead, size).reshape(weights.shape))
+
+    def state(self) -> dict[str, paddle.Tensor]:
+        slots = {"muon_velocity": self._velocities, "muon_norm": self._norms}
+        return {f"{name}/{slot}": tensor for slot, tensors in slots.items() for name, tensor in tensors.items()}
+
+
+def orthogonalised(matrix: paddle.Tensor, size: paddle.Tensor) -> paddle.Tensor:
+    """The matrix with each singular value brought to about `size`, unless it is under a hundredth of the largest.
+
+    Newton and Schulz's iteration runs on the small Gram matrix, so the large one is multiplied only twice.
+    """
+    wide = matrix.shape[0] <= matrix.shape[1]
+    gram = paddle.matmul(matrix, matrix, transpose_x=not wide, transpose_y=wide)
+    trace = gram.diagonal().sum() + 1e-30  # keeps the squares of a faint gradient in range
+    gram = gram / trace
+    bound = _norm(gram) + 1e-30  # of the largest eigenvalue
+    gram, identity = gram / bound, paddle.eye(len(gram))
+    factor = identity * (size / (trace.sqrt() * bound.sqrt()))
+    first, third, fifth = _COEFFICIENTS
+    for left in reversed(range(_ROUNDS)):
+        turn = paddle.addmm(gram, gram, gram, beta=third, alpha=fifth).add_(identity * first)
+        factor = turn @ factor
+        if left:
+            gram = turn @ gram @ turn
+    return factor @ matrix if wide else matrix @ factor
+
+
+def _norm(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor.square().sum().sqrt()

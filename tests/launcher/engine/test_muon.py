@@ -1,0 +1,42 @@
+import numpy as np
+import paddle
+import pytest
+
+from psenet.configs.schema.training import TrainConfig
+from psenet.launcher.engine import muon
+from psenet.launcher.engine.optimizer import build_optimizer
+
+
+def parameter(values):
+    return paddle.base.framework.EagerParamBase.from_tensor(paddle.to_tensor(values, "float32"))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_singular_values_become_about_equal_and_directions_stay(seed):
+    rng = np.random.default_rng(seed)
+    left, _, right = np.linalg.svd(rng.normal(size=rng.integers(32, 90, 2)), full_matrices=False)
+    matrix = left * np.geomspace(1, 0.05, len(right)) @ right * 10.0 ** rng.integers(-9, 5)
+    found = muon.orthogonalised(paddle.to_tensor(matrix, "float32"), paddle.to_tensor([3.0])).numpy()
+    inner = left.T @ found @ right.T / 3
+    np.testing.assert_allclose(np.diag(inner), 1, atol=0.35)
+    np.testing.assert_allclose(inner - np.diag(np.diag(inner)), 0, atol=0.01)
+
+
+def test_a_gradient_of_zero_moves_nothing():
+    assert not muon.orthogonalised(paddle.zeros([32, 40]), paddle.to_tensor([1.0])).numpy().any()
+
+
+def test_filters_move_by_a_share_of_their_norm_and_the_rest_as_with_adam():
+    rng = np.random.default_rng(0)
+    start = {"filters": 5 * rng.normal(size=(32, 16, 3, 3)), "last": rng.normal(size=(2, 64)), "bias": np.zeros(64)}
+    tensors = {name: parameter(values) for name, values in start.items()}
+    optimizer = build_optimizer(tensors, TrainConfig(epoch=1, optimizer="Muon"))
+    for tensor in tensors.values():
+        (tensor * paddle.to_tensor(rng.normal(size=tensor.shape), "float32")).sum().backward()
+    optimizer.step(0.01, 1)
+    moved = {name: tensor.numpy() - start[name] for name, tensor in tensors.items()}
+    share = np.linalg.norm(moved["filters"]) / np.linalg.norm(start["filters"])
+    assert share == pytest.approx(0.01 * muon.RELATIVE_RATE, rel=0.3)
+    assert np.vdot(moved["filters"], tensors["filters"].grad.numpy()) < 0
+    for name in ("last", "bias"):
+        np.testing.assert_allclose(moved[name], -0.01 * np.sign(tensors[name].grad.numpy()), atol=1e-4)
