@@ -30,7 +30,7 @@ PADDLEOCR_LAYOUTS = {"onnx": (ONNX_GRAPH,), "paddle": ("inference.pdmodel", "inf
 #: For programs that run the graph without psenet, which itself knows no other values.
 _PREPROCESS = {"channels": "RGB", "mean": [*IMAGENET_MEAN], "std": [*IMAGENET_STD], "size_multiple": GRID}
 #: The keys of `test_cfg` that bear on the polygons. An export has those of its family.
-_DECODING = [field.name for field in fields(TestConfig) if field.name not in ("protocol", "result_path")]
+_DECODING = [field.name for field in fields(TestConfig) if field.name not in ("float32", "protocol", "result_path")]
 _AGAIN = "Copy the whole folder again, or export again."
 
 

@@ -88,7 +88,7 @@ def load_model(
     loaded = _without_auto(_configure(config or saved.config, thresholds, overrides, data), saved.config, saved.weights)
     if is_builtin(model) and not is_installed("paddle"):
         return Model(loaded, saved.source, saved.checksum, None, Onnx(saved.source))
-    eager = Eager(loaded.model, saved.weights, saved.source)
+    eager = Eager(loaded.model, saved.weights, saved.source, loaded.test_cfg.float32)
     return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
 
 

@@ -28,18 +28,24 @@ _OPENCV_RUNS_ONNX = int(cv2.__version__.partition(".")[0]) >= 5
 
 
 class EagerNetwork:
-    """Runs a folded and tuned copy of `model`, with the weights that it has now. `model` is left as it is."""
+    """Runs a folded and tuned copy of `model`, with the weights that it has now. `model` is left as it is.
 
-    def __init__(self, model: "nn.Layer", device: str) -> None:
-        from psenet.models.ops import tune
+    Unless `float32` is set, it computes in bfloat16 on a CPU that is faster at that.
+    """
+
+    def __init__(self, model: "nn.Layer", device: str, float32: bool = False) -> None:
+        from psenet.models.ops import has_fast_bfloat16, tune
         from psenet.models.ops.batch_norm import fold_batch_norm
 
         self._model = tune(fold_batch_norm(model), device)
+        self._precision = "bfloat16" if device == "cpu" and not float32 and has_fast_bfloat16() else None
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         import paddle
 
-        with paddle.no_grad():
+        from psenet.models.ops import autocast
+
+        with paddle.no_grad(), autocast(self._precision):
             return self._model(paddle.to_tensor(inputs)).numpy()
 
 
@@ -50,11 +56,12 @@ class Eager:
     config: ModelConfig
     weights: Arrays
     source: Path
+    float32: bool = False
     #: If so, Paddle must be imported and set to the placement's device before `open`.
     needs_paddle: ClassVar[bool] = True
 
     def open(self, placement: Placement) -> Network:
-        return EagerNetwork(self.build(), placement.device)
+        return EagerNetwork(self.build(), placement.device, self.float32)
 
     def build(self) -> "nn.Layer":
         """The plain network, holding the weights."""
