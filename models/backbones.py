@@ -66,6 +66,7 @@ def _stage(block: type[nn.Layer], depth: int, inputs: int, outputs: int, stride:
 
 
 _RESNETS = {
+    "resnet10": (BasicBlock, (1, 1, 1, 1)),
     "resnet18": (BasicBlock, (2, 2, 2, 2)),
     "resnet34": (BasicBlock, (3, 4, 6, 3)),
     "resnet50": (Bottleneck, (3, 4, 6, 3)),

@@ -20,7 +20,7 @@ _FROM_CORNER = [np.roll(np.arange(4), -first) for first in range(4)]
 class Detection:
     #: Float32 (n, 2): x and y in the original image's pixels, clockwise on screen and inside the image.
     polygon: np.ndarray
-    #: The mean text probability of its pixels.
+    #: From 0 to 1: how sure the network is of it.
     score: float
 
 
@@ -32,13 +32,19 @@ class Instances(NamedTuple):
     #: From 1 up, with gaps where a seed was too small.
     labels: np.ndarray
     text_logits: np.ndarray
+    #: Of the smallest kernel.
+    seed_logits: np.ndarray
 
 
-def trace(instances: Instances, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
+def mean_probabilities(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """For each label from 0 to the highest, of the pixels that have it."""
+    return np.bincount(labels, 1 / (1 + np.exp(-logits))) / np.bincount(labels).clip(min=1)
+
+
+def trace(
+    instances: Instances, scores: np.ndarray, input_size: Size, image_size: Size, config: TestConfig
+) -> list[Detection]:
     """Outline the instances that score well enough. Their pixels are those of the image resized to `input_size`."""
-    probabilities = 1 / (1 + np.exp(-instances.text_logits))
-    scores = np.bincount(instances.labels, probabilities) / np.bincount(instances.labels).clip(min=1)
-
     shape = _rectangle if config.bbox_type == "rect" else _outline
     kept = {label: shape(runs) for label, runs in _runs(instances) if scores[label] >= config.min_score}
     if not kept:
@@ -56,7 +62,7 @@ def trace(instances: Instances, input_size: Size, image_size: Size, config: Test
 
 def _runs(instances: Instances) -> Iterator[tuple[int, np.ndarray]]:
     """Each instance's label and its horizontal runs of pixels: int32 (runs, first and last, x and y)."""
-    ys, xs, labels, _ = instances
+    ys, xs, labels = instances[:3]
     if not labels.size:
         return
     breaks = np.flatnonzero((np.diff(xs) != 1) | (np.diff(ys) != 0) | (np.diff(labels) != 0))

@@ -20,7 +20,7 @@ _DB_HEAD = ("upsample_dim", "k", "loss_probability", "loss_threshold", "loss_bin
 _OWN_KEYS = {
     "PSENet": (
         *(_HEAD + field.name for field in fields(HeadConfig) if field.name not in (*_SHARED_HEAD, *_DB_HEAD)),
-        *("data.train.kernel_num", "test_cfg.kernel_num"),
+        *("data.train.kernel_num", "test_cfg.kernel_num", "test_cfg.seed_score", "test_cfg.score_seeds"),
     ),
     "DBNet": (
         *(_HEAD + name for name in _DB_HEAD),

@@ -109,7 +109,7 @@ def _convert(kind: Any, value: Any, key: str, draft: Draft) -> Any:
         if arguments[1].holds(number):
             return number
     elif origin is Literal:
-        if isinstance(value, str) and value in arguments:
+        if type(value) in (str, int) and value in arguments:
             return value
     elif origin is tuple:
         if arguments[0] == ImportName and (isinstance(value, str) or callable(value)):

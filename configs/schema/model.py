@@ -5,11 +5,13 @@ from typing import Annotated, Literal
 
 from psenet.configs.schema.training import Arguments, Fraction, ImportName, NonNegative, Positive, PositiveInt, Range
 
+_Threshold = Annotated[float, Range("above 0 and below 1", lambda value: 0 < value < 1)]
 MapCount = Annotated[int, Range("from 2 to 32", lambda value: 2 <= value <= 32)]
 
 #: The channels of each backbone's four stages, at strides 4, 8, 16 and 32.
 STAGE_CHANNELS: dict[str, tuple[int, int, int, int]] = {
     "tiny": (16, 24, 32, 48),
+    "resnet10": (64, 128, 256, 512),
     "resnet18": (64, 128, 256, 512),
     "resnet34": (64, 128, 256, 512),
     "resnet50": (256, 512, 1024, 2048),
@@ -20,7 +22,7 @@ THIN_CHANNELS = 96
 
 @dataclass(frozen=True, kw_only=True)
 class BackboneConfig:
-    type: Literal["tiny", "resnet18", "resnet34", "resnet50", "resnet101"] | ImportName
+    type: Literal["tiny", "resnet10", "resnet18", "resnet34", "resnet50", "resnet101"] | ImportName
     stem: Literal["deep", "classic"] = "deep"
     #: `thin` puts one narrow block in the place of a ResNet's last stage, which holds most of its weights.
     last_stage: Literal["full", "thin"] = "full"
@@ -88,6 +90,8 @@ class HeadConfig:
     hidden_dim: PositiveInt = 256
     #: The number of maps: the whole text, then ever smaller kernels.
     num_classes: MapCount = 7
+    #: The side of a logit in pixels. The kernels of words under 12 pixels high are too thin for 4.
+    stride: Literal[2, 4] = 4
     loss_text: TextLossConfig = TextLossConfig()
     loss_kernel: KernelLossConfig = KernelLossConfig()
 
@@ -116,10 +120,16 @@ class TestConfig:
     min_area: NonNegative = 16
     #: How many maps decoding uses, from the text map on. The loader fills in all of them.
     kernel_num: MapCount = 7
+    #: PSENet's: the probability in the smallest kernel above which a pixel is a seed. A higher one parts more words.
+    seed_score: _Threshold = 0.5
+    #: PSENet's: multiply a word's score by the mean probability of its seed, which is low where words are in doubt.
+    score_seeds: bool = False
     #: DBNet's: the probability above which a pixel is part of a kernel, and how far kernels grow.
-    pixel_score: Annotated[float, Range("above 0 and below 1", lambda value: 0 < value < 1)] = 0.3
+    pixel_score: _Threshold = 0.3
     unclip_ratio: NonNegative = 1.5
     bbox_type: Literal["rect", "poly"] = "rect"
+    #: Never predict in bfloat16, which a CPU with instructions for it otherwise does.
+    float32: bool = False
     protocol: Literal["iou", "deteval"] = "iou"
     #: Where `evaluate` writes its detections: a zip, or else a folder.
     result_path: str | None = None

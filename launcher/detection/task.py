@@ -201,7 +201,7 @@ class TextDetection(Task):
         thresholds = float(test.min_score), float(test.min_area), test.kernel_num, test.bbox_type
         # The fingerprint of a user's class knows only its length.
         terms = f"{of_records} {val.short_size} {thresholds}{val.arguments or ''}"
-        for key in ("protocol", "pixel_score", "unclip_ratio"):
+        for key in ("protocol", "pixel_score", "unclip_ratio", "seed_score", "score_seeds"):
             # A default goes unsaid, so that the scores of runs without the key still compare.
             if getattr(test, key) != getattr(TestConfig, key):
                 terms += f" {getattr(test, key)}"
@@ -247,7 +247,7 @@ class TextDetection(Task):
     ) -> Tally:
         """The sum over all ranks."""
         records, group = self._open(split), evaluation.group
-        network = EagerNetwork(evaluation.model, group.accelerator.name)
+        network = EagerNetwork(evaluation.model, group.accelerator.name, test_cfg.float32)
         share = tally_share(
             Predictor(network, getattr(self._config.data, split).short_size, test_cfg, self._family),
             records,

@@ -28,7 +28,7 @@ class PSE:
     wrongly_sized = "Fine-tune on labels that are drawn this way."
 
     def stride(self, config: ModelConfig) -> int:
-        return 4
+        return config.detection_head.stride
 
     def build(self, config: ModelConfig) -> "paddle.nn.Layer":
         from psenet.models.pse.network import PSENet

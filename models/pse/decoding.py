@@ -6,32 +6,40 @@ kernels in between, and only at their own pixels. All such pieces then grow toge
 a time, so the cost follows the area of the text and not the number of words.
 """
 
+import math
+
 import cv2
 import numpy as np
 
 from psenet.configs.schema import TestConfig
 from psenet.models import bilinear
-from psenet.models.postprocess import Detection, Instances, Size, trace
+from psenet.models.postprocess import Detection, Instances, Size, mean_probabilities, trace
 
 
 def decode(logits: np.ndarray, input_size: Size, image_size: Size, config: TestConfig) -> list[Detection]:
-    instances = expand(np.asarray(logits[: config.kernel_num], np.float32), input_size, config.min_area)
-    return trace(instances, input_size, image_size, config)
+    maps = np.asarray(logits[: config.kernel_num], np.float32)
+    seed_logit = math.log(config.seed_score / (1 - config.seed_score))
+    instances = expand(maps, input_size, config.min_area, seed_logit)
+    scores = mean_probabilities(instances.labels, instances.text_logits)
+    if config.score_seeds:
+        in_kernel = instances.seed_logits > min(seed_logit, 0)
+        scores *= mean_probabilities(instances.labels[in_kernel], instances.seed_logits[in_kernel])
+    return trace(instances, scores, input_size, image_size, config)
 
 
-def expand(logits: np.ndarray, size: Size, min_area: float) -> Instances:
+def expand(logits: np.ndarray, size: Size, min_area: float, seed_logit: float = 0) -> Instances:
     """Find the instances in float32 `logits` (maps, h, w), as they are when upsampled to `size` (H, W).
 
-    Map 0 is the text and the last map the smallest kernel, whose 4-connected components are the seeds if
-    they have at least `min_area` pixels.
+    Map 0 is the text and the last map the smallest kernel. Its 4-connected components above `seed_logit` are the
+    seeds, if they have at least `min_area` pixels.
     """
-    text_logits = cv2.resize(logits[0], size[::-1])
+    text_logits, seed_logits = (cv2.resize(logits[index], size[::-1]) for index in (0, -1))
     text = text_logits > 0
     pixels = np.flatnonzero(text)
     ys, xs = np.divmod(pixels.astype(np.int32), size[1])
 
     pieces = _components(text).take(pixels)
-    seeds = _components(text & (cv2.resize(logits[-1], size[::-1]) > 0)).take(pixels)
+    seeds = _components(text & (seed_logits > seed_logit)).take(pixels)
     seeds *= (np.bincount(seeds) >= min_area).take(seeds)
 
     piece_of_seed = np.zeros(seeds.max(initial=0) + 1, np.intp)
@@ -48,7 +56,8 @@ def expand(logits: np.ndarray, size: Size, min_area: float) -> Instances:
         labels[contested] = _grow(*at, seeds[contested], bilinear.sample(logits[1:-1], size, *at)[::-1] > 0)
 
     kept = labels > 0
-    return Instances(ys[kept], xs[kept], labels[kept], text_logits.take(pixels[kept]))
+    pixels = pixels[kept]
+    return Instances(ys[kept], xs[kept], labels[kept], text_logits.take(pixels), seed_logits.take(pixels))
 
 
 def _components(mask: np.ndarray) -> np.ndarray:

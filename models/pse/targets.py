@@ -51,16 +51,22 @@ def draw_targets(
 
 
 def shrink(contour: Contour, ratios: Sequence[float]) -> list[Contour]:
-    """The kernel of a (points, 2) contour at each ratio. One that would vanish stays whole."""
+    """The kernel of a (points, 2) contour at each ratio. It shrinks less where it would vanish or fall apart."""
     area, perimeter = cv2.contourArea(contour), cv2.arcLength(contour, True)
     distances = [min(int(area * (1 - ratio**2) / (perimeter + 0.001) + 0.5), MAX_SHRINK_PIXELS) for ratio in ratios]
     offsetter = pyclipper.PyclipperOffset()
     offsetter.AddPath(contour.tolist(), pyclipper.JT_ROUND, pyclipper.ET_CLOSEDPOLYGON)
-    kernels = {}
-    for distance in set(distances):  # most of a small word's kernels round to the same distance
-        pieces = offsetter.Execute(-distance)
-        kernels[distance] = np.array(pieces[0], np.int32) if pieces else contour
-    return [kernels[distance] for distance in distances]
+    known: dict[int, list] = {}  # most of a small word's kernels round to the same distance
+
+    def kernel(distance: int) -> Contour:
+        for less in range(distance, 0, -1):
+            if less not in known:
+                known[less] = offsetter.Execute(-less)
+            if len(known[less]) == 1:
+                return np.array(known[less][0], np.int32)
+        return contour
+
+    return [kernel(distance) for distance in distances]
 
 
 def _contour(polygon: NDArray) -> Contour:

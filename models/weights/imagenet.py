@@ -17,6 +17,8 @@ from psenet.models.weights.fitting import Fit, Shape, fit_weights, last_stage_of
 _PREFIX = "backbone."
 _BEYOND_BACKBONE = ("fc", "fpn", "det_head", "probability", "threshold")
 _DEEP_STEM_REPOSITORIES = {"resnet50": "timm/resnet50s.gluon_in1k", "resnet101": "timm/resnet101s.gluon_in1k"}
+#: These take the first block of each stage from a deeper network.
+_CUT_FROM = {"resnet10": "resnet18"}
 #: timm keeps a deep stem in one Sequential, apart from its last BatchNorm.
 _DEEP_STEM_LAYERS = {
     "conv1.0": "conv1",
@@ -39,6 +41,8 @@ def fit_backbone(config: BackboneConfig, shapes: Mapping[str, Shape]) -> Fit:
     weights = _rename(read_weights(path))
     if config.last_stage == "thin" and last_stage_of(weights) == "full":  # a choice, and so no misfit to report
         weights = {key: array for key, array in weights.items() if not key.startswith(f"{_PREFIX}layer4.")}
+    if config.type in _CUT_FROM:
+        weights = {key: array for key, array in weights.items() if not re.search(r"\.layer\d\.[1-9]", key)}
     fit = _without_orphans(fit_weights(wanted, weights, source))
     if not fit.arrays:
         raise CheckpointError(
@@ -73,7 +77,7 @@ def _default(config: BackboneConfig) -> tuple[str, Path]:
         if repository := _DEEP_STEM_REPOSITORIES.get(config.type):
             with suppress(InputError):  # the plain ResNet fits all but the first few layers
                 return _named(repository)
-    return _named(f"timm/{config.type}.a1_in1k")
+    return _named(f"timm/{_CUT_FROM.get(config.type, config.type)}.a1_in1k")
 
 
 def _rename(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -218,3 +218,11 @@ def test_a_thin_last_stage_starts_fresh_without_complaint_unless_the_weights_hav
     result = fit_backbone(config, shapes("resnet18", "classic", "thin"))
     assert {key.split(".")[1] for key in result.missing} == fresh
     assert result.mismatched == result.unused == ()
+
+
+def test_a_resnet10_takes_the_first_blocks_of_resnet18_without_complaint():
+    require("timm/resnet18.a1_in1k")
+    light, whole = fit("resnet10", "classic"), fit("resnet18", "classic")
+    assert not light.missing
+    assert "Not used" not in light.report()
+    np.testing.assert_equal(light.arrays, {key: whole.arrays[key] for key in light.arrays})

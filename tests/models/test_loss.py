@@ -10,10 +10,10 @@ from psenet.models.pse.loss import dense, pse_loss, sparse
 FORMS = pytest.mark.parametrize("form", [dense, sparse], ids=["dense", "sparse"])
 
 
-def batch(seed, maps=7, size=(32, 48)):
+def batch(seed, maps=7, size=(32, 48), stride=4):
     """Logits, and boolean bit planes for: some text, mostly text, no text, and text that is all ignored."""
     rng = np.random.default_rng(seed)
-    logits = 3 * rng.standard_normal((4, maps, -(-size[0] // 4), -(-size[1] // 4)), dtype=np.float32)
+    logits = 3 * rng.standard_normal((4, maps, -(-size[0] // stride), -(-size[1] // stride)), dtype=np.float32)
     depth = rng.random((4, 1, *size))
     targets = depth < np.reshape([0.1, 0.6, 0, 0.2], (4, 1, 1, 1)) * np.linspace(1, 0.3, maps)[:, None, None]
     training = rng.random(depth.shape) < 0.9
@@ -63,9 +63,10 @@ def test_background_that_ties_with_the_threshold_is_kept(form):
     np.testing.assert_allclose(dice.numpy()[0], by_definition(logits[0], planes[0])[0], atol=1e-5)
 
 
+@pytest.mark.parametrize("stride", [2, 4])
 @pytest.mark.parametrize("seed", range(4))
-def test_handwritten_gradient_matches_autograd(seed):
-    logits, planes = batch(seed, maps=3 + 2 * seed, size=(4 + 12 * seed, 40))
+def test_handwritten_gradient_matches_autograd(seed, stride):
+    logits, planes = batch(seed, maps=3 + 2 * seed, size=(4 + 12 * seed, 40), stride=stride)
     upstream = paddle.to_tensor(np.random.default_rng(seed).random(logits.shape[:2], dtype=np.float32))
 
     def gradient(form):

@@ -81,3 +81,26 @@ def test_kernel_num_chooses_the_map_that_seeds(kernel_num, count):
 @pytest.mark.parametrize("value", [-5, np.nan])
 def test_maps_without_text_give_nothing(value):
     assert decode(np.full((7, 32, 48), value, np.float32), SIZE, SIZE, TestConfig()) == []
+
+
+def two_words(bridge, left=6.0):
+    """One piece of text at stride 2, whose kernels have the logit `left` and 6, and `bridge` between them."""
+    logits = np.full((2, SIZE[0] // 2, SIZE[1] // 2), -6, np.float32)
+    logits[0, 10:20, 10:70] = 6
+    logits[1, 13:17, 13:67] = np.repeat([left, bridge, 6], [24, 6, 24])
+    return logits
+
+
+@pytest.mark.parametrize(("seed_score", "words"), [(0.5, 1), (0.75, 2)])
+def test_a_higher_seed_score_parts_words_at_a_doubtful_bridge(seed_score, words):
+    assert len(decode(two_words(bridge=0.5), SIZE, SIZE, TestConfig(seed_score=seed_score))) == words
+
+
+def test_scoring_seeds_ranks_a_doubtful_word_lower():
+    logits = two_words(bridge=-6, left=0.5)
+    plain, scored = (
+        [found.score for found in decode(logits, SIZE, SIZE, TestConfig(min_score=0, score_seeds=flag))]
+        for flag in (False, True)
+    )
+    assert plain[0] == pytest.approx(plain[1], abs=0.01)
+    assert sorted(scored) == pytest.approx([plain[0] / (1 + np.exp(-0.5)), plain[1]], abs=0.02)

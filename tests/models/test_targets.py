@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from psenet.datasets.records import Instance
-from psenet.models.pse.targets import draw_targets
+from psenet.models.pse.targets import draw_targets, shrink
 
 HEIGHT, WIDTH = 96, 128
 
@@ -90,3 +90,11 @@ def test_any_polygon_gives_kernels_within_the_reach_of_its_points():
         _, text, kernels = maps([Instance(np.float32(polygon))])
         drawn = np.argwhere(text | kernels.any(axis=0))[:, ::-1]
         assert ((drawn >= polygon.min(axis=0) - 1) & (drawn <= polygon.max(axis=0) + 1)).all()
+
+
+def test_a_word_with_a_narrow_waist_keeps_one_kernel_that_spans_it():
+    top = [(0, 0), (40, 0), (45, 16), (55, 16), (60, 0), (100, 0)]
+    word = np.array([*top, *((x, 40 - y) for x, y in reversed(top))], np.int32)
+    (kernel,) = shrink(word, [0.4])
+    assert 0 < kernel[:, 0].min() < 5
+    assert 95 < kernel[:, 0].max() < 100

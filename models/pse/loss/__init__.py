@@ -25,7 +25,7 @@ class Losses(NamedTuple):
 
 
 def pse_loss(logits: paddle.Tensor, masks: paddle.Tensor, config: HeadConfig) -> Losses:
-    """Compare logits (N, maps, h, w) at stride 4 with full-size masks, packed as `unpack_masks` describes.
+    """Compare logits (N, maps, h, w) at any stride with full-size masks, packed as `unpack_masks` describes.
 
     A sample with a NaN among its logits gets a NaN loss.
     """

@@ -12,16 +12,17 @@ import cv2
 import numpy as np
 import paddle
 
+from psenet.models import bilinear
 from psenet.models.pse.loss.dense import DICE_SMOOTHING, GAP_PIXELS, NEGATIVES_PER_POSITIVE
 
-_STRIDE = 4
-#: Along an axis, what a logit and its two neighbours contribute to the four upsampled pixels that lie on it.
-_SHARES = np.array([[3, 1, 0, 0], [5, 7, 7, 5], [0, 0, 1, 3]], np.float32) / 8
-_UPSAMPLING = np.kron(_SHARES, _SHARES)
+#: For each stride, what a logit and its two neighbours along an axis contribute to the upsampled pixels that lie on it.
+_SHARES = {stride: bilinear.matrix(3, 3 * stride)[stride : 2 * stride].T for stride in (2, 4)}
+_UPSAMPLING = {stride: np.kron(shares, shares) for stride, shares in _SHARES.items()}
 
 
 def applies(logits: paddle.Tensor, masks: paddle.Tensor) -> bool:
-    return logits.place.is_cpu_place() and list(masks.shape[2:]) == [_STRIDE * n for n in logits.shape[2:]]
+    sizes = [[stride * side for side in logits.shape[2:]] for stride in _UPSAMPLING]
+    return logits.place.is_cpu_place() and list(masks.shape[2:]) in sizes
 
 
 def dice_and_iou(logits: paddle.Tensor, masks: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
@@ -52,36 +53,38 @@ class _KnownGradient(paddle.autograd.PyLayer):
 
 
 class _Cells:
-    """The cells of 4 x 4 pixels, one for each logit, in which a boolean mask (H, W) has any pixel.
+    """The cells of pixels, one for each of the `logits`, in which a boolean mask (H, W) has any pixel.
 
     Their pixels are listed cell by cell, and `counted` says which of them are in the mask.
     """
 
-    def __init__(self, mask: np.ndarray) -> None:
-        self._size = height, width = mask.shape[0] // _STRIDE, mask.shape[1] // _STRIDE
-        rows, columns = np.nonzero(self._quads(mask).reshape(height, _STRIDE, width).any(axis=1))
-        self._places = (rows * _STRIDE * width + columns)[:, None] + np.arange(_STRIDE) * width
+    def __init__(self, mask: np.ndarray, logits: np.ndarray) -> None:
+        self._size = height, width = logits.shape[-2:]
+        self._stride = stride = len(mask) // height
+        self._upsampling = _UPSAMPLING[stride]
+        rows, columns = np.nonzero(self._rows(mask).reshape(height, stride, width).any(axis=1))
+        self._places = (rows * stride * width + columns)[:, None] + np.arange(stride) * width
         self._around = _neighbourhoods(height, width).take(rows * width + columns, axis=0)
         self.counted = self.pick(mask)
 
     def pick(self, planes: np.ndarray) -> np.ndarray:
         """From bytes or booleans (..., H, W) to those of the cells (..., pixels)."""
-        return self._quads(planes).take(self._places.ravel(), axis=-1).view(planes.dtype)
+        return self._rows(planes).take(self._places.ravel(), axis=-1).view(planes.dtype)
 
     def upsample(self, logits: np.ndarray) -> np.ndarray:
         """From (maps, h, w) to (maps, pixels)."""
-        return (logits.reshape(len(logits), -1).take(self._around, axis=1) @ _UPSAMPLING).reshape(len(logits), -1)
+        around = logits.reshape(len(logits), -1).take(self._around, axis=1)
+        return (around @ self._upsampling).reshape(len(logits), -1)
 
     def pull_back(self, slopes: np.ndarray) -> np.ndarray:
         """The transpose of `upsample`."""
-        shares = slopes.reshape(len(slopes), len(self._around), _STRIDE**2) @ _UPSAMPLING.T
+        shares = slopes.reshape(len(slopes), len(self._around), self._stride**2) @ self._upsampling.T
         sums = [np.bincount(self._around.ravel(), share.ravel(), math.prod(self._size)) for share in shares]
         return np.array(sums, np.float32).reshape(-1, *self._size)
 
-    @staticmethod
-    def _quads(planes: np.ndarray) -> np.ndarray:
+    def _rows(self, planes: np.ndarray) -> np.ndarray:
         """Each row of a cell as one number."""
-        return planes.reshape(*planes.shape[:-2], -1).view(np.uint32)
+        return planes.reshape(*planes.shape[:-2], -1).view(f"u{self._stride}")
 
 
 @lru_cache(maxsize=4)
@@ -97,11 +100,11 @@ def _evaluate(logits: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.nda
         return np.full(len(logits), np.nan), np.full_like(logits, np.nan), [0.0, 0.0]
 
     training, text = _bit(masks, 0), _bit(masks, 1)
-    text_scores = cv2.resize(logits[0], None, fx=_STRIDE, fy=_STRIDE)
-    mined = _Cells(_mine(text_scores, text, training))
+    text_scores = cv2.resize(logits[0], text.shape[::-1])
+    mined = _Cells(_mine(text_scores, text, training), logits)
     text_dice, text_slopes = _dice(mined.upsample(logits[:1]), mined.pick(text)[None], mined.counted)
 
-    inside = _Cells(text & training)
+    inside = _Cells(text & training, logits)
     planes, scores = inside.pick(masks), inside.upsample(logits[1:])
     kernels = np.array([_bit(planes, bit) for bit in range(2, len(logits) + 1)])
     dice, slopes = _dice(scores, kernels, inside.counted)
@@ -116,7 +119,7 @@ def _evaluate_gaps(logits: np.ndarray, masks: np.ndarray) -> tuple[float, np.nda
     training, text, kernel = (_bit(masks, bit) for bit in (0, 1, len(logits)))
     square = np.ones((GAP_PIXELS, GAP_PIXELS), np.uint8)
     closed = cv2.morphologyEx(kernel.view(np.uint8), cv2.MORPH_CLOSE, square, borderValue=0)
-    gaps = _Cells((closed > kernel) & training)
+    gaps = _Cells((closed > kernel) & training, logits)
     area = max(int(np.count_nonzero(text & training) + np.count_nonzero(gaps.counted)), 1)
     scores = gaps.upsample(logits[-1:])
     loss = float(np.logaddexp(0, scores[0][gaps.counted]).sum())
