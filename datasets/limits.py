@@ -6,9 +6,10 @@ MAX_PIXELS = 160_000_000
 MAX_COORDINATE = 1_000_000
 MAX_POINTS = 10_000
 MAX_INSTANCES = 50_000
-MAX_JSON_DEPTH = 200
+#: Of JSON and XML.
+MAX_DEPTH = 200
 MAX_LINE_CHARACTERS = 2**25
-#: Of a JSON or MATLAB file, which is read whole. SynthText's gt.mat has 1.9 GB.
+#: Of a JSON, XML or MATLAB file, which is read whole. SynthText's gt.mat has 1.9 GB.
 MAX_DOCUMENT_BYTES = 2**32
 MAX_ZIP_MEMBERS = 2_000_000
 MAX_ZIP_MEMBER_BYTES = 2**28

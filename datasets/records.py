@@ -21,6 +21,8 @@ class Instance:
     text: str = ""
     #: In its label file, if that has a line for each word.
     line: int | None = None
+    #: As its label file names it. It serves to choose the words, and is not stored.
+    category: str = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from psenet.datasets.sources.snapshot import PATH_KEYS
 from psenet.datasets.transforms import prepare
 from psenet.errors import ConfigError
 from psenet.launcher.detection.auto import choose_values
+from psenet.launcher.detection.own_splits import adopt_own_splits
 from psenet.launcher.detection.task import TextDetection
 from psenet.launcher.engine.start import Changes
 from psenet.launcher.engine.task import Task, build_task
@@ -84,8 +86,11 @@ def resolve(
     anchored = _anchor_paths(draft.values.get("data"), home)
     chosen = set(stored.chosen_splits if stored else ())
     draft.overridden |= {f"data.{split}" for split in chosen}
-    apply_options(draft, command.overrides, _without_repeats(command.data, draft) if stored else command.data)
+    labels = _without_repeats(command.data, draft) if stored else command.data
+    apply_options(draft, command.overrides, labels)
     _weigh_budget(draft, stored, given)
+    if labels.train or not stored:
+        adopt_own_splits(draft, read)
     chosen |= {split for split in ("val", "test") if getattr(command.data, split) or draft.sets_source(split)}
     inputs = replace(stored or Inputs(values={}), values=plain_copy(draft.values), chosen_splits=sorted(chosen))
     for section, name in _paths(inputs.values.get("data")) if home != Path.cwd() else ():  # they start from `home`
@@ -172,6 +177,10 @@ def followers_config(
                 raise ConfigError(f"{key} is {value!r}, and {base.get(key)!r} on node 0. Give all the same options.")
         asked = validate(read_config(leaders), command.overrides, command.data)
         own = stored | {key: value for key, value in own_settings(asked).items() if value != base.get(key)}
+    for split, name in product(("val", "test"), ("path", "images")):  # a data set's own splits move with it
+        is_own = base.get(f"data.{split}.split") and base.get(f"data.{split}.path") == base.get("data.train.path")
+        if is_own and f"data.train.{name}" in own:
+            own[f"data.{split}.{name}"] = own[f"data.train.{name}"]
     own = {key: value for key, value in own.items() if None not in (value, base.get(key))}
     config = load_config(leaders, own)
     return _prepared(config) if isinstance(config, Config) else config, own
@@ -301,7 +310,7 @@ def _without_repeats(data: DataOptions, draft: Draft) -> DataOptions:
         path, before = getattr(data, split), draft.get(f"data.{split}.path")
         return bool(path) and os.path.abspath(path) != os.path.abspath(str(before))
 
-    if is_new("train") or data.format or data.images:
+    if is_new("train") or data.format or data.images or data.categories:
         return data
     return DataOptions(val=data.val if is_new("val") else None)
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -97,6 +97,7 @@ def train(
     master: str | None = None,
     node_timeout: float | None = None,
     reload_data: bool = False,
+    categories: str | Sequence[str] | None = None,
 ) -> TrainResult:
     """Train a model. Each argument is the option of `psenet train` with that name; `overrides` is `-o`.
 
@@ -108,7 +109,7 @@ def train(
         check_ranks(nprocs)
         cluster = find_cluster(nnodes, node_rank, master)
         overrides = overrides if isinstance(overrides, Mapping | str) else list(overrides)
-        labels = DataOptions(data, val, None, format, images)
+        labels = DataOptions(data, val, None, format, images, categories)
         command = Command(None if config is None else read_config(config), overrides, labels)
         destination = _destination(config, checkpoint, resume, overwrite)
         asked = command.alone(may_be_partial=destination.continues_a_run)

@@ -16,8 +16,10 @@ from psenet.errors import DataError
 
 #: A word is left, top, right, bottom and its text.
 WORDS = [(10, 20, 88, 40, "出口"), (5, 45, 35, 60, "###")]
+#: The width and height of the image that they are in.
+SIZE = 96, 64
 #: These cannot mark a word as ignored.
-NEVER_IGNORED = ("ctw1500", "synthtext")
+NEVER_IGNORED = ("ctw1500", "synthtext", "yolo")
 
 
 def corners(word):
@@ -61,8 +63,16 @@ def total_text_row(word):
     return ["x:", x, "y:", y, *(("#", "#") if word[4] == "###" else (word[4], "h"))]
 
 
+def studio_task(values, image="/data/upload/3/a.png", size=SIZE):
+    """Each value is a region's, in per cent."""
+    stated = {"original_width": size[0], "original_height": size[1], "from_name": "box"}
+    result = [{"id": f"r{n}", **stated, "value": value} for n, value in enumerate(values)]
+    return {"data": {"ocr": image}, "annotations": [{"result": result}]}
+
+
 def label_file(format, words=WORDS):
     """The name and the content of a file that labels `a.png`."""
+    width, height = SIZE
     match format:
         case "icdar2015":
             return "gt_a.txt", joined(*([*flat(w), w[4]] for w in words))
@@ -101,6 +111,59 @@ def label_file(format, words=WORDS):
         case "labelme":
             items = [{"label": w[4], "shape_type": "rectangle", "points": corners(w)[::-2]} for w in words]
             return "a.json", as_json({"shapes": items, "imagePath": "..\\photos\\a.png"})
+        case "rctw":
+            return "a.txt", joined(*([*flat(w), int(w[4] == "###"), f'"{w[4].replace("###", "?")}"'] for w in words))
+        case "yolo":
+            return "a.txt", joined(*([0, *(np.array(corners(w)) / SIZE).ravel()] for w in words), separator=" ")
+        case "total_text_txt":
+            rows = (("{} {}\n {} {}".format(*axis) for axis in np.transpose(corners(w))) for w in words)
+            record = "x: [[{}]], y: [[{}]], ornt: [u'h'], transcriptions: [u'{}']\n"
+            lines = (record.format(*row, w[4].replace("###", "#")) for row, w in zip(rows, words, strict=True))
+            return "poly_gt_a.txt", "".join(lines).encode()
+        case "labelstudio":
+            values = [{"points": (np.array(corners(w)) * 100 / SIZE).tolist(), "text": [w[4]]} for w in words]
+            return "export.json", as_json([studio_task(values)])
+        case "via":
+            shapes = (
+                {"name": "rect", "x": w[0], "y": w[1], "width": w[2] - w[0], "height": w[3] - w[1]} for w in words
+            )
+            regions = [{"shape_attributes": next(shapes), "region_attributes": {"Text": w[4]}} for w in words]
+            return "via.json", as_json({"a.png1": {"filename": "a.png", "regions": regions}})
+        case "textocr":
+            items = [{"image_id": "a", "points": flat(w), "utf8_string": w[4].replace("###", ".")} for w in words]
+            return "ocr.json", as_json({"imgs": {"a": {"file_name": "a.png"}}, "anns": dict(enumerate(items))})
+        case "hiertext":
+            items = [{"vertices": corners(w), "text": w[4].replace("###", ""), "legible": w[4] != "###"} for w in words]
+            image = {"image_id": "a", "paragraphs": [{"lines": [{"words": items}]}]}
+            return "gt.jsonl", as_json({"annotations": [image]})
+        case "xfund":
+            items = [{"box": w[:4], "text": w[4]} for w in words]
+            page = {"document": [{"words": items}], "img": {"fname": "a.png", "width": width, "height": height}}
+            return "zh.json", as_json({"documents": [page]})
+        case "doctr":
+            by_class = {
+                name: [corners(w) for w in words if (w[4] == "###") == (name != "words")]
+                for name in ("words", "ignore")
+            }
+            return "labels.json", as_json({"a.png": {"img_dimensions": [height, width], "polygons": by_class}})
+        case "art":
+            items = [{"points": corners(w), "transcription": "?", "illegibility": w[4] == "###"} for w in words]
+            return "labels.json", as_json({"a": items})
+        case "cvat":
+            shape = '<box label="text" xtl="{}" ytl="{}" xbr="{}" ybr="{}"><attribute name="text">{}</attribute></box>'
+            shapes = "".join(shape.format(*w) for w in words)
+            return "annotations.xml", f'<annotations><image name="a.png">{shapes}</image></annotations>'.encode()
+        case "voc":
+            sides = "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox>"
+            items = (f"<name>text</name><difficult>{w[4] == '###':d}</difficult>{sides.format(*w)}" for w in words)
+            objects = "".join(f"<object>{item}</object>" for item in items)
+            return "a.xml", f"<annotation><filename>a</filename>{objects}</annotation>".encode()
+        case "table":
+            rows = (["a.png", *w[:4], f'"{w[4]}"'] for w in words)
+            return "words.csv", joined(["filename", "xmin", "ymin", "xmax", "ymax", "text"], *rows)
+        case "csv":
+            rows = ([f'"{w[4]}"', w[3] - w[1], w[2] - w[0], *w[:2]] for w in words)
+            return "a.csv", joined(["Text", "Height", "Width", "X", "Y"], *rows)
 
 
 def in_memory(name, content):
@@ -116,8 +179,9 @@ def read(name, content, format=None):
     return format.name, words, [entry for entry in entries if isinstance(entry, Problem)]
 
 
-def boxes(words):
-    return [(*word.polygon.min(axis=0).tolist(), *word.polygon.max(axis=0).tolist(), word.ignore) for word in words]
+def boxes(words, scale=1):
+    sides = ([*(word.polygon * scale).min(axis=0), *(word.polygon * scale).max(axis=0)] for word in words)
+    return [(*(round(float(side), 2) for side in next(sides)), word.ignore) for word in words]
 
 
 def write_image(path, seed=0, size=(64, 96)):
@@ -137,6 +201,7 @@ def write_set(folder, count=8, seed=0):
 _SPLINTERS = [
     *(bytes([byte]) for byte in b'\0\xff\n\r\t ,;"\\[]{}-.#'),
     *(b"null", b"true", b"NaN", b"1e999", b"9" * 400, b"[]", b"{}", b'""', b"[[]]", b'"\\ud800"', b"[" * 300, b"0"),
+    *(b"<", b">", b"&", b"</a>", b"<a/>", b"-1", b"1e6", b"0.5"),
 ]
 _ODD_CELLS = [
     "",
@@ -166,7 +231,7 @@ def damaged(format, rng):
         plain[rng.integers(128, len(plain), 2)] = rng.choice([*range(20), 255], 2)
         return name, plain.tobytes()
     for _ in range(rng.integers(1, 4)):
-        values = [found.span() for found in re.finditer(rb'"[^"]*"|[0-9]+|\[[^\[\]]*\]|\{[^{}]*\}', data)]
+        values = [found.span() for found in re.finditer(rb'"[^"]*"|[0-9]+|\[[^\[\]]*\]|\{[^{}]*\}|<[^<>]*>', data)]
         start = rng.integers(len(data) + 1)
         start, end = (
             values[rng.integers(len(values))] if values and rng.random() < 0.6 else (start, start + rng.integers(4))

@@ -20,6 +20,7 @@ __all__ = [
     "DataOptions",
     "Overrides",
     "apply_options",
+    "as_detector",
     "load_config",
     "load_detector_config",
     "read_config",
@@ -42,7 +43,10 @@ def load_config(config: ConfigLike, overrides: Overrides = ()) -> Config | TaskC
 
 def load_detector_config(config: ConfigLike, overrides: Overrides = (), data: DataOptions = _OWN_DATA) -> Config:
     """`load_config` for the commands that serve only text detectors."""
-    loaded = validate(read_config(config), overrides, data)
+    return as_detector(validate(read_config(config), overrides, data))
+
+
+def as_detector(loaded: Config | TaskConfig) -> Config:
     if isinstance(loaded, TaskConfig):
         raise ConfigError(
             f"The config is that of the task {loaded.task.type}, and this command is for text detectors. "

@@ -2,7 +2,7 @@
 
 import ast
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -29,6 +29,7 @@ class DataOptions:
     test: str | os.PathLike[str] | None = None
     format: str | None = None
     images: str | os.PathLike[str] | None = None
+    categories: str | Sequence[str] | None = None
 
 
 def apply_overrides(draft: Draft, overrides: Iterable[str] | Mapping[str, Any]) -> None:
@@ -68,7 +69,7 @@ def replace_sources(draft: Draft, options: DataOptions) -> None:
             name: value for name, value in old.items() if name in staying or f"data.{split}.{name}" in draft.overridden
         } | {"type": "TextDataset", "path": path}
     for split in given or ["train"]:
-        for name in ("format", "images"):
+        for name in ("format", "images", "categories"):
             key = f"data.{split}.{name}"
             if (value := getattr(options, name)) and key not in draft.overridden:
                 _assign(draft, key, value, f"--{name} {value}")

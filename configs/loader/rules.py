@@ -68,7 +68,7 @@ def _fill_in_mix(section: dict[str, Any], key: str, draft: Draft) -> list[dict[s
     if parts is None or ":" in str(section.get("type")):
         return []
     for name in ("type", *LOCATING_KEYS):
-        if name != "sources" and f"{key}.{name}" not in draft.overridden:
+        if name not in ("sources", "categories") and f"{key}.{name}" not in draft.overridden:
             section.pop(name, None)
     section.setdefault("type", MIX)
     return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list | tuple) else []
@@ -76,7 +76,9 @@ def _fill_in_mix(section: dict[str, Any], key: str, draft: Draft) -> list[dict[s
 
 def check_task_draft(draft: Draft, data: DataOptions) -> None:
     """Refuse what only a detector has, in words that say so."""
-    for option, value in zip(("--data", "--val", "--data", "--format", "--images"), astuple(data), strict=True):
+    for option, value in zip(
+        ("--data", "--val", "--data", "--format", "--images", "--categories"), astuple(data), strict=True
+    ):
         if value:
             raise ConfigError(f"{option} is for a text detector's labels. Give a task its data with -o task.KEY=VALUE.")
     for key in _DETECTOR_KEYS:
@@ -179,7 +181,7 @@ def _check_section(section: Section, key: str, draft: Draft) -> None:
     if section.type == HOLDOUT and key == "data.val":
         _check_unused(section, (), key, draft)
     elif section.type == MIX:
-        _check_unused(section, ("sources",), key, draft)
+        _check_unused(section, ("sources", "categories"), key, draft)
         if not section.sources:
             raise draft.error(f"{key}.sources", f"{key}.sources is empty. List a dict with a type for each source.")
         for position, part in enumerate(section.sources):

@@ -29,7 +29,7 @@ SOURCE_TYPES: dict[str, tuple[str, ...]] = {
     "PSENET_TT": ("root", "split"),
     "PSENET_CTW": ("root", "split"),
     "PSENET_Synth": ("root", "split"),
-    "TextDataset": ("path", "format", "images"),
+    "TextDataset": ("path", "format", "images", "categories"),
     "GeneratedText": ("split", "length"),
     "GeneratedPages": ("split", "length"),
     "GeneratedSigns": ("split", "length"),
@@ -37,7 +37,7 @@ SOURCE_TYPES: dict[str, tuple[str, ...]] = {
 #: The types that the loader gives a section with `sources`, and the `data.val` that `data.train.holdout` makes.
 MIX, HOLDOUT = "Mix", "Holdout"
 #: In a `module:Class` section these mean nothing to us, and go to the class.
-LOCATING_KEYS = ("split", "root", "path", "format", "images", "length", "sources")
+LOCATING_KEYS = ("split", "root", "path", "format", "images", "categories", "length", "sources")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,7 @@ class Source:
 
     type: str
     #: Which part of a `PSENET_*` or `Generated*` set. The loader fills it in from the section's name.
+    #: A `TextDataset` that has several splits goes by that name too.
     split: Literal["train", "val", "test"] | None = None
     #: The folder of a `PSENET_*` set, where it is not at the original's place under `data/`.
     root: str | None = None
@@ -53,6 +54,8 @@ class Source:
     path: str | None = None
     format: str | None = None
     images: str | None = None
+    #: `TextDataset`: those of its labels' categories that are text. YOLO's may go by number.
+    categories: tuple[str | int, ...] | str | int | None = None
     #: `Generated*`: how many images the split has.
     length: PositiveInt | None = None
     #: Whether to turn images as their EXIF orientation says. The default belongs to the format.

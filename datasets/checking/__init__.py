@@ -55,9 +55,9 @@ def check_fully(data: DataConfig, seed: int, progress: Progress) -> list[SplitRe
                 duplicates[split].remember(index, findings.thumbnail)
             for finder in duplicates.values() if split == "train" else ():
                 finder.compare(index, findings.thumbnail)
-        report.problems += report.size_warnings()
         if sections[split].on_error == "skip":
             _allow_skipping(report)
+        report.problems += report.size_warnings()
         own_source = split != "train" and sections[split].type != HOLDOUT
         if own_source and report.records and train and (problem := mispairing(report.records, train, report.key)):
             report.problems.append(problem)

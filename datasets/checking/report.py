@@ -12,7 +12,6 @@ import shapely
 from numpy.typing import NDArray
 
 from psenet.datasets.checking.duplicates import thumbnail
-from psenet.datasets.formats.icdar2015 import looks_like_points
 from psenet.datasets.formats.labels import shown
 from psenet.datasets.images import Header
 from psenet.datasets.problems import Problem
@@ -70,8 +69,6 @@ def _shape_problems(entry: Entry) -> Iterator[Problem]:
             yield _warning(entry, word, "has no area. Give it 3 or more points around the word, or remove it.")
         elif not shapely.is_simple(shapely.linearrings(word.polygon)):
             yield _warning(entry, word, "crosses itself. List its points in order around the word.")
-        if word.line and len(word.polygon) == 4 and "," in word.text and looks_like_points(word.text):
-            yield _warning(entry, word, "has a text that looks like more points. If it is, use --format polygon.")
 
 
 def _placement_problems(entry: Entry, header: Header) -> Iterator[Problem]:
@@ -125,8 +122,10 @@ class SplitReport:
 
     def size_warnings(self) -> list[Problem]:
         if not self._heights:
+            if not self.images or not self._has_no_words():
+                return []
             message = "it has no words that are not ignored. Check the labels and their format."
-            return [Problem(self.key, None, message, fatal=False)] if self.images else []
+            return [Problem(self.key, None, message, fatal=self.key == "data.train")]
         median = float(np.median(self._scaled_heights))
         if median >= MIN_TEXT_PIXELS:
             return []
@@ -139,6 +138,12 @@ class SplitReport:
         else:
             message += ", or check that the coordinates are in pixels."
         return [Problem(self.key, None, message, fatal=False)]
+
+    def _has_no_words(self) -> bool:
+        """Beyond those examined too, which may be a sample."""
+        if self.instances > self.ignored or self.records is None or self.images == len(self.records):
+            return self.instances == self.ignored
+        return all(word.ignore for index in range(len(self.records)) for word in self.records.entry(index).instances)
 
     def summary(self) -> dict[str, Any]:
         """Text heights are the 5th, 50th and 95th percentiles, in pixels."""

@@ -1,43 +1,47 @@
 """The label formats. To add one, write a module that defines a `Format`, and list it in `FORMATS`."""
 
 from psenet.datasets.formats import (
+    art,
     coco,
     ctw1500,
+    cvat,
+    doctr,
     funsd,
+    hiertext,
     icdar2013,
     icdar2015,
     labelme,
+    labelstudio,
     mlt,
     mmocr,
+    named_columns,
     paddleocr,
     polygon,
+    rctw,
     synthtext,
+    table,
     td500,
+    textocr,
     total_text,
+    total_text_txt,
+    via,
+    voc,
+    xfund,
+    yolo,
 )
 from psenet.datasets.formats.labels import Format
 
-#: Where several read some files alike, the first is named.
+#: Where several read a file alike or recognise it, the first is named. So the particular go before the general.
 FORMATS: dict[str, Format] = {
     module.FORMAT.name: module.FORMAT
     for module in (
-        icdar2015,
-        mlt,
-        polygon,
-        icdar2013,
-        ctw1500,
-        total_text,
-        td500,
-        synthtext,
-        paddleocr,
-        mmocr,
-        coco,
-        labelme,
-        funsd,
+        *(icdar2015, mlt, polygon, icdar2013, ctw1500, rctw, yolo, total_text, total_text_txt, td500, synthtext),
+        *(paddleocr, labelstudio, via, textocr, hiertext, mmocr, labelme, xfund, funsd, coco, doctr, art),
+        *(cvat, voc, table, named_columns),
     )
 }
 
 
 def known_formats() -> str:
     """The end of a message."""
-    return "The formats are:" + "".join(f"\n  {name:<11}{format.looks_like}" for name, format in FORMATS.items())
+    return "The formats are:" + "".join(f"\n  {name:<16}{format.looks_like}" for name, format in FORMATS.items())

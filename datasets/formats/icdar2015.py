@@ -1,30 +1,33 @@
 """ICDAR 2015: a line `x1,y1,x2,y2,x3,y3,x4,y4,TEXT` for each word. The text may hold commas."""
 
-import re
-
-from psenet.datasets.formats.labels import IGNORED_TEXT, to_polygon
-from psenet.datasets.formats.lines import GROUPED_NUMBER, leading_numbers, line_format, numbers_and_rest, separator_of
+from psenet.datasets.formats import polygon
+from psenet.datasets.formats.labels import IGNORED_TEXT, shown, to_polygon
+from psenet.datasets.formats.lines import box_and_text, line_format, numbers_and_rest
 from psenet.datasets.formats.mlt import names_a_script
+from psenet.datasets.formats.rctw import has_flag
 from psenet.datasets.formats.text import unquote
 from psenet.datasets.records import Instance
 
 
-def looks_like_points(text: str) -> bool:
-    """Whether a transcription is rather the rest of a longer polygon, which this format would cut short."""
-    fields = re.split(r"[,;\t]", text, maxsplit=3)
-    return len(fields) > 2 and len(leading_numbers(fields)) >= 2 and not GROUPED_NUMBER.fullmatch(text)
-
-
 def _parse(line: str) -> Instance:
+    if word := box_and_text(line):
+        return word
     coordinates, rest = numbers_and_rest(line, 8)
     text = unquote(rest)
     return Instance(to_polygon(coordinates), text == IGNORED_TEXT, text)
 
 
-def _typical(line: str, word: Instance) -> bool:
-    rest = numbers_and_rest(line, 8)[1]
-    runs_on = looks_like_points(rest if separator_of(line) else ",".join(rest.split()))
-    return not (runs_on or names_a_script(line) or rest.startswith("####"))
+def _typical(line: str, _: Instance) -> bool:
+    """A longer polygon is claimed by `polygon` alone. Whether it is one is weighed later, on all such lines."""
+    return not (box_and_text(line) or polygon.RUNS_ON.match(line) or names_a_script(line) or has_flag(line))
 
 
-FORMAT = line_format("icdar2015", "ICDAR 2015", "gt_<image>.txt with lines of x1,y1,...,x4,y4,TEXT", _parse, _typical)
+def _doubt(line: str, word: Instance) -> str | None:
+    if polygon.RUNS_ON.match(line) and polygon.evidence(line, with_texts=True) is polygon.Evidence.POINTS:
+        return f"the text {shown(word.text)} looks like more points. If it is, use --format polygon."
+    return None
+
+
+FORMAT = line_format(
+    "icdar2015", "ICDAR 2015", "gt_<image>.txt with lines of x1,y1,...,x4,y4,TEXT", _parse, _typical, doubt=_doubt
+)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from psenet.datasets.files import File
 from psenet.datasets.formats.labels import LabelError, shown, to_polygon
+from psenet.datasets.formats.shapes import outline
 from psenet.datasets.formats.text import read_start
-from psenet.datasets.limits import MAX_JSON_DEPTH
+from psenet.datasets.limits import MAX_DEPTH
 from psenet.datasets.problems import Problem
 
 T = TypeVar("T")
@@ -26,8 +27,8 @@ _WORDING: dict[type, str] = {list: "a list", dict: "an object"}
 
 
 def parse_json(text: str) -> Any:
-    if text.count("[") + text.count("{") > MAX_JSON_DEPTH and (depth := _depth(text)) > MAX_JSON_DEPTH:
-        raise LabelError(f"expected JSON nested at most {MAX_JSON_DEPTH} deep, found {depth:,}")
+    if text.count("[") + text.count("{") > MAX_DEPTH and (depth := _depth(text)) > MAX_DEPTH:
+        raise LabelError(f"expected JSON nested at most {MAX_DEPTH} deep, found {depth:,}")
     try:
         try:
             return json.loads(text, strict=False)
@@ -39,10 +40,10 @@ def parse_json(text: str) -> Any:
         raise LabelError("this JSON holds a number with thousands of digits") from None
 
 
-def has_key(*keys: str) -> Callable[[File], bool]:
-    """Recognises a JSON file by a key near its start."""
-    pattern = re.compile(rf'"({"|".join(keys)})"\s*:')
-    return lambda file: file.name.lower().endswith(".json") and bool(pattern.search(read_start(file)))
+def has_key(*keys: str, value: str = "") -> Callable[[File], bool]:
+    """Recognises a JSON file by a key near its start. `value` is a pattern for what follows the key."""
+    pattern = re.compile(rf'"({"|".join(keys)})"\s*:\s*{value}')
+    return lambda file: file.name.lower().endswith((".json", ".jsonl")) and bool(pattern.search(read_start(file)))
 
 
 def member(holder: Any, key: str, kind: type = object) -> Any:
@@ -57,10 +58,15 @@ def text_of(holder: dict[str, Any], *keys: str) -> str:
     return next((str(holder[key]).strip() for key in keys if holder.get(key) is not None), "")
 
 
-def flag_of(holder: dict[str, Any], key: str) -> bool:
-    if (value := holder.get(key)) not in (None, False, True):
-        raise LabelError(f"expected {key!r} to be true or false, found {shown(value)}")
-    return bool(value)
+def optional(holder: Any, key: str, kind: type[T]) -> T:
+    """A list or an object that tools may leave out, or write as null."""
+    return kind() if isinstance(holder, dict) and not holder.get(key) else member(holder, key, kind)
+
+
+def entries(document: Any) -> list[tuple[str, Any]]:
+    if not isinstance(document, dict):
+        raise LabelError(f"expected an object with an entry for each image, found {shown(document)}")
+    return list(document.items())
 
 
 def polygon_of(points: Any) -> NDArray[np.float32]:
@@ -77,6 +83,10 @@ def polygon_of(points: Any) -> NDArray[np.float32]:
     raise LabelError(f"expected points as [[x, y], ...], found {shown(points)}")
 
 
+def outline_of(holder: Any, key: str) -> NDArray[np.float32]:
+    return outline(polygon_of(member(holder, key)))
+
+
 def box_of(holder: Any, key: str = "bbox") -> list[float]:
     """The four numbers under `key`, whose meaning differs between formats."""
     numbers = polygon_of(member(holder, key)).ravel().tolist()
@@ -88,12 +98,29 @@ def box_of(holder: Any, key: str = "bbox") -> list[float]:
 def parse_each(
     items: Iterable[Any], parse: Callable[[Any], T], name: str, file: File, line: int | None = None
 ) -> Iterator[T | Problem]:
-    """Parses the items of the list called `name`. JSON is often one line, so a problem names the item."""
-    for position, item in enumerate(items):
+    """Parses the items of the list or object called `name`. JSON is often one line, so a problem names the item."""
+    for position, item in items.items() if isinstance(items, dict) else enumerate(items):
         try:
             yield parse(item)
         except LabelError as error:
             yield Problem(file.place, line, f"{name}[{position}]: {error}. Mend or remove it.")
+
+
+def descend(
+    holder: Any, keys: Sequence[str], parse: Callable[[Any], T], name: str, file: File
+) -> Iterator[T | Problem]:
+    """Parses the items of lists within lists, such as the `words` of the `lines` of `holder`."""
+    name = f"{name}.{keys[0]}".lstrip(".")
+    try:
+        items = member(holder, keys[0], list)
+    except LabelError as error:
+        yield Problem(file.place, None, f"{name}: {error}. Mend or remove it.")
+        return
+    if len(keys) == 1:
+        yield from parse_each(items, parse, name, file)
+    else:
+        for position, item in enumerate(items):
+            yield from descend(item, keys[1:], parse, f"{name}[{position}]", file)
 
 
 def _depth(text: str) -> int:

@@ -1,15 +1,16 @@
-"""LabelMe: a JSON file for each image, with `imagePath` and `shapes`."""
+"""LabelMe and X-AnyLabeling: a JSON file for each image, with `imagePath` and `shapes`."""
 
+import base64
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from psenet.datasets.files import File
+from psenet.datasets.formats.attributes import described_word
 from psenet.datasets.formats.json_values import has_key, member, parse_each, parse_json, polygon_of, text_of
 from psenet.datasets.formats.labels import (
-    IGNORED_TEXT,
     Format,
     LabelError,
     Reading,
@@ -17,17 +18,18 @@ from psenet.datasets.formats.labels import (
     gather,
     image_path,
     shown,
-    to_polygon,
+    stated_size,
 )
+from psenet.datasets.formats.shapes import Polygon, ellipse, mask_outlines, outline
 from psenet.datasets.formats.text import read_text
+from psenet.datasets.images import decode_image
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
-from psenet.system.logs import counted
+from psenet.errors import DataError
 
 _recognises = has_key("shapes", "imagePath", "imageData")
 #: Points and lines have no area. They are kept as they are, for the checker to report.
-_OUTLINES = ("polygon", "oriented_rectangle", "rotation", "linestrip", "line", "point", "points")
-_CIRCLE = np.exp(2j * np.pi * np.arange(16) / 16).view(float).reshape(-1, 2)
+_OUTLINES = ("oriented_rectangle", "rotation", "quadrilateral", "linestrip", "line", "point", "points")
 
 
 def _read(file: File) -> Reading:
@@ -35,25 +37,54 @@ def _read(file: File) -> Reading:
     if not _recognises(file) and not (isinstance(document, dict) and "shapes" in document):
         yield Problem(file.place, None, "it has no 'shapes', so the file is passed over.", fatal=False)
         return
-    shapes = member(document, "shapes", list)
+    words = parse_each(member(document, "shapes", list), _parse_shape, "shapes", file)
     image = image_path(document["imagePath"]) if document.get("imagePath") else os.path.splitext(file.name)[0]
-    yield from gather(image, parse_each(shapes, _parse_shape, "shapes", file), file)
+    size = stated_size(document.get("imageWidth"), document.get("imageHeight"))
+    yield from gather(image, words, file, size=size, embedded=bool(document.get("imageData")))
 
 
-def _parse_shape(shape: Any) -> Instance:
-    points, text = polygon_of(member(shape, "points")), text_of(shape, "label")
-    return Instance(_outline(points, shape.get("shape_type") or "polygon"), text == IGNORED_TEXT, text)
+def _read_image(file: File) -> bytes:
+    return _decoded(parse_json(read_text(file)), "imageData")
 
 
-def _outline(points: NDArray[np.float32], kind: object) -> NDArray[np.float32]:
+def _decoded(holder: Any, key: str) -> bytes:
+    text = member(holder, key)
+    try:
+        return base64.b64decode(text.rpartition(",")[2])  # some tools write a data: address
+    except (AttributeError, ValueError):
+        raise LabelError(f"expected {key!r} to be an image in base64, found {shown(text)}") from None
+
+
+def _parse_shape(shape: Any) -> list[Instance]:
+    """The `label` is the text, unless X-AnyLabeling has put that in `description`."""
+    polygons, label = _polygons(shape), text_of(shape, "label")
+    attributes = {"text": text_of(shape, "description")} | shape
+    for key in ("flags", "attributes"):
+        attributes |= shape[key] if isinstance(shape.get(key), dict) else {}
+    if described_word(polygons[0], attributes).text:
+        return [described_word(polygon, attributes, label) for polygon in polygons]
+    attributes["text"] = label
+    words = (described_word(polygon, attributes) for polygon in polygons)  # the word "ignore" may be on a sign
+    return [replace(word, category=label) for word in words]
+
+
+def _polygons(shape: Any) -> list[Polygon]:
+    points, kind = polygon_of(member(shape, "points")), shape.get("shape_type") or "polygon"
     if kind == "rectangle" and len(points) == 2:  # any two opposite corners
-        return box(*points.min(axis=0), *points.max(axis=0))
+        return [box(*points.min(axis=0), *points.max(axis=0))]
     if kind == "circle" and len(points) == 2:  # the centre, and a point on the rim
-        return to_polygon((points[0] + np.linalg.norm(points[1] - points[0]) * _CIRCLE).ravel().tolist())
+        return [ellipse(points[0], np.linalg.norm(points[1] - points[0]))]
+    if kind == "mask":  # the points are the corners of its picture
+        try:
+            mask = decode_image(_decoded(shape, "mask"), "mask")
+        except DataError:
+            raise LabelError(f"expected 'mask' to be a PNG in base64, found {shown(shape['mask'])}") from None
+        return mask_outlines(mask.max(axis=2), points.min(axis=0))
+    if kind == "polygon":
+        return [outline(points)]
     if kind in _OUTLINES or (kind == "rectangle" and len(points) == 4):
-        return points
-    found = f"{shown(kind)} with {counted(len(points), 'point')}"
-    raise LabelError(f"expected a polygon, a rectangle or a circle, found {found}")
+        return [points]
+    raise LabelError(f"expected a polygon, rectangle, circle or mask, found {shown(kind)} with {len(points)} points")
 
 
 FORMAT = Format(
@@ -64,4 +95,5 @@ FORMAT = Format(
     upright=True,
     recognises=_recognises,
     read=_read,
+    read_image=_read_image,
 )

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +39,12 @@ class ImageLabels:
     line: int | None = None
     #: Some of its words could not be read.
     broken: bool = False
+    #: The width and height that the file gives for the image.
+    size: tuple[int, int] | None = None
+    #: Whether the file holds a copy of the image.
+    embedded: bool = False
+    #: The name of its split, where the labels give one.
+    split: str = ""
 
 
 Reading = Iterator[ImageLabels | Problem]
@@ -58,33 +66,77 @@ class Format:
     recognises: Callable[[File], bool]
     #: The images of one file. It goes on past a problem where it can, so that all can be listed.
     read: Callable[[File], Reading]
+    #: Whether its coordinates are shares of the image. They come in the stated `size`, or as shares if there is none.
+    relative: bool = False
+    #: Whether an image with no label file has no words. Otherwise it is not labelled yet.
+    covers_folder: bool = False
+    #: Whether its labels may give each image's `split`.
+    names_splits: bool = False
+    #: The bytes of the image in a file whose labels are `embedded`.
+    read_image: Callable[[File], bytes] | None = None
+    #: Given the labels' folder, a function that adds what the files around it say, such as the names of classes.
+    context: Callable[[Path], Callable[[ImageLabels], ImageLabels]] | None = None
 
     def owns(self, file: File) -> bool:
         return file.name.lower().endswith(self.suffixes)
 
-    def read_all(self, files: Iterable[File]) -> Reading:
+    def read_all(self, files: Sequence[File]) -> Reading:
+        complete = self.context(Path(files[0].place).absolute().parent) if self.context and files else None
         for file in files:
             try:
-                yield from self.read(file)
+                for entry in self.read(file):
+                    yield complete(entry) if complete and isinstance(entry, ImageLabels) else entry
             except LabelError as error:
                 yield Problem(file.place, error.line, f"{error}. Mend the file.")
             except DataError as error:
                 yield Problem(file.place, None, str(error).removeprefix(f"{file.place}: "))
 
 
-def gather(image: str, words: Iterable[Instance | Problem], file: File, line: int | None = None) -> Reading:
-    """The problems among the words of one image, and then its labels."""
-    instances, broken = [], False
-    for count, word in enumerate(words, start=1):
-        if count > MAX_INSTANCES:
+def gather(
+    image: str, words: Iterable[Instance | list[Instance] | Problem], file: File, line: int | None = None, **stated: Any
+) -> Reading:
+    """The problems among the words of one image, and then its labels. `stated` are further fields of those."""
+    instances, broken = list[Instance](), False
+    for count, parsed in enumerate(words, start=1):
+        if isinstance(parsed, Problem):
+            broken |= parsed.fatal
+            yield parsed
+        else:
+            instances += map(_in_order, parsed if isinstance(parsed, list) else [parsed])
+        if max(count, len(instances)) > MAX_INSTANCES:
             yield Problem(file.place, line, f"{image} has over {MAX_INSTANCES:,} words, the limit. Cut the image up.")
             return
-        if isinstance(word, Instance):
-            instances.append(word)
-        else:
-            broken |= word.fatal
-            yield word
-    yield ImageLabels(image, tuple(instances), file.place, line, broken)
+    yield ImageLabels(image, tuple(instances), file.place, line, broken, **stated)
+
+
+def _in_order(word: Instance) -> Instance:
+    """Some tools list corners as one reads, in a Z. Joined in that order they would make a bow tie."""
+    if len(word.polygon) != 4:
+        return word
+    (ax, ay), (bx, by), (cx, cy), (dx, dy) = word.polygon.tolist()
+    sides = (bx - ax, by - ay), (dx - bx, dy - by), (cx - dx, cy - dy), (ax - cx, ay - cy)
+    turns = [x * v - y * u for (x, y), (u, v) in zip(sides, sides[1:] + sides[:1], strict=True)]
+    is_convex_if_swapped = min(turns) > 0 or max(turns) < 0
+    return replace(word, polygon=word.polygon[[0, 1, 3, 2]]) if is_convex_if_swapped else word
+
+
+def number(value: object, name: str) -> float:
+    """Tools write numbers as text too."""
+    try:
+        if isinstance(value, str | int | float) and abs(found := float(value)) <= MAX_COORDINATE:
+            return found
+    except (ValueError, OverflowError):
+        pass
+    raise LabelError(f"expected {name!r} to be a number within {MAX_COORDINATE:,}, found {shown(value)}")
+
+
+def stated_size(width: object, height: object) -> tuple[int, int] | None:
+    """None for what tools write when they do not know: nothing, 0 or -1."""
+    try:
+        size = round(number(width, "width")), round(number(height, "height"))
+    except LabelError:
+        return None
+    return size if min(size) > 1 else None
 
 
 def to_polygon(coordinates: Sequence[float]) -> NDArray[np.float32]:

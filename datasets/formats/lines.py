@@ -7,22 +7,31 @@ from dataclasses import dataclass
 from functools import partial
 
 from psenet.datasets.files import File
+from psenet.datasets.formats.columns import Columns
 from psenet.datasets.formats.labels import (
     IGNORED_TEXT,
     Format,
     LabelError,
     Reading,
+    box,
     gather,
     image_stem,
     named_image,
     shown,
 )
-from psenet.datasets.formats.text import parse_lines, read_start, tidy, unquote
+from psenet.datasets.formats.text import first_lines, parse_lines, unquote
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
 
-_LINES_TO_SAMPLE = 50
+Parse = Callable[[str], Instance]
+Doubt = Callable[[str, Instance], str | None]
+
+#: Shares of an image's size pass 1 by less than this, and no word in pixels ends above it.
+MAX_SHARE = 1.5
+_LINES_BEFORE_HEADER = 5
 _HEADER = re.compile(r'"?(x_?[01]?|x_?min|left)"?[,;\s]+"?(y_?[01]?|y_?min|top)\b', re.IGNORECASE)
+#: As in x1,y1,...,xn,yn,text and x,y,x,y,x,y,x,y,text.
+_HEADER_OF_POINTS = re.compile(r'"?x_?[01]?"?[,;\s]+"?y_?[01]?"?[,;\s]+"?(x|\.\.|…)', re.IGNORECASE)
 _BETWEEN_FIELDS = re.compile(r"""[,;\s"']+""")
 _STARTS_WITH_NUMBERS = re.compile(r'"?[-+]?[0-9.]+"?[,;\s]+"?[-+]?[0-9.]')
 #: A transcription such as 1,000 or $12,500.50, which commas split into what look like coordinates.
@@ -33,7 +42,7 @@ _SEPARATOR = re.compile(r" *([,;\t])| +")
 
 @dataclass(frozen=True, kw_only=True)
 class LineFormat(Format):
-    parse: Callable[[str], Instance]
+    parse: Parse
     #: Whether a line, and the word parsed from it, speak for this format. None where the suffix says it all.
     typical: Callable[[str, Instance], bool] | None
 
@@ -47,32 +56,36 @@ class LineFormat(Format):
         word = self.try_parse(line)
         if word is None or self.typical is None:
             return False
-        # Shares of the image's size, as YOLO writes them after a class number, are not pixels.
-        return word.polygon[:, 1].max() > 1 and self.typical(line, word)
+        return (self.relative or word.polygon[:, 1].max() > MAX_SHARE) and self.typical(line, word)
 
 
 def line_format(
     name: str,
     title: str,
     looks_like: str,
-    parse: Callable[[str], Instance],
+    parse: Parse,
     typical: Callable[[str, Instance], bool] | None,
     suffixes: tuple[str, ...] = (".txt", ".csv"),
+    *,
+    doubt: Doubt = lambda line, word: None,
+    by_header: bool = False,
 ) -> LineFormat:
+    """`doubt` gives a warning about a line. `by_header` follows even a header that says what `parse` would assume."""
     return LineFormat(
         name=name,
         title=title,
         looks_like=looks_like,
         suffixes=suffixes,
         recognises=_is_named_as_labels if typical else lambda file: file.name.lower().endswith(suffixes),
-        read=partial(_read, parse),
+        read=partial(_read, parse, doubt, by_header),
         parse=parse,
         typical=typical,
     )
 
 
-def first_lines(file: File) -> list[str]:
-    return [line for line in map(tidy, read_start(file).split("\n")[:_LINES_TO_SAMPLE]) if line]
+def header_of(file: File) -> Columns | None:
+    lines = (line for line in first_lines(file)[:_LINES_BEFORE_HEADER] if not _STARTS_WITH_NUMBERS.match(line))
+    return next(filter(None, map(Columns.of, lines)), None)
 
 
 def _is_named_as_labels(file: File) -> bool:
@@ -80,29 +93,54 @@ def _is_named_as_labels(file: File) -> bool:
     return image_stem(named_image(file)) != os.path.splitext(file.name)[0]
 
 
-def _read(parse: Callable[[str], Instance], file: File) -> Reading:
-    if not _is_named_as_labels(file) and (lines := first_lines(file)) and not any(map(_has_labels_shape, lines)):
-        yield Problem(file.place, None, "no line starts with coordinates, so the file is passed over.", fatal=False)
+def _read(parse: Parse, doubt: Doubt, by_header: bool, file: File) -> Reading:
+    if _is_named_as_labels(file) or _has_labels_shape(first_lines(file)) or header_of(file):
+        yield from gather(named_image(file), _words(parse, doubt, by_header, file), file)
     else:
-        yield from gather(named_image(file), _words(parse, file), file)
+        yield Problem(file.place, None, "no line starts with coordinates, so the file is passed over.", fatal=False)
 
 
-def _has_labels_shape(line: str) -> bool:
-    return bool(_STARTS_WITH_NUMBERS.match(line) or _HEADER.match(line))
+def _has_labels_shape(lines: Sequence[str]) -> bool:
+    return not lines or any(_STARTS_WITH_NUMBERS.match(line) or _HEADER.match(line) for line in lines)
 
 
-def _words(parse: Callable[[str], Instance], file: File) -> Iterator[Instance | Problem]:
-    for parsed in parse_lines(file, lambda line: None if _HEADER.match(line) else parse(line)):
+def _words(parse: Parse, doubt: Doubt, by_header: bool, file: File) -> Iterator[Instance | Problem]:
+    """A header holds over the format."""
+    columns: Columns | None = None
+
+    def parse_line(whole: str) -> tuple[Instance | None, str | None]:
+        nonlocal columns
+        if not _STARTS_WITH_NUMBERS.match(line := whole.lstrip()):
+            if header := Columns.of(whole):
+                columns = header if by_header or not header.is_plain() else None
+                return None, None
+            if not columns and _HEADER_OF_POINTS.match(line):
+                return None, None
+            if not columns and _HEADER.match(line):
+                raise LabelError("expected a header with x,y,width,height or left,top,right,bottom or x1,y1,x2,y2...")
+        if columns:
+            return columns.word(columns.row(whole)), None
+        word = parse(line)
+        return word, doubt(line, word) or _hidden_mark(word)
+
+    for parsed in parse_lines(file, parse_line, keep_tabs=True):
         if isinstance(parsed, Problem):
             yield parsed
-        elif word := parsed[1]:
-            if not word.ignore and IGNORED_TEXT in _BETWEEN_FIELDS.split(word.text):
-                message = (
-                    f"the text {shown(word.text)} counts as a word, although it has a {IGNORED_TEXT} field. "
-                    f"To ignore it, make {IGNORED_TEXT} the whole text, or choose another --format."
-                )
-                yield Problem(file.place, parsed[0], message, fatal=False)
-            yield Instance(word.polygon, word.ignore, word.text, line=parsed[0])
+            continue
+        number, (word, warning) = parsed
+        if warning:
+            yield Problem(file.place, number, warning, fatal=False)
+        if word:
+            yield Instance(word.polygon, word.ignore, word.text, number, word.category)
+
+
+def _hidden_mark(word: Instance) -> str | None:
+    if word.ignore or IGNORED_TEXT not in _BETWEEN_FIELDS.split(word.text):
+        return None
+    return (
+        f"the text {shown(word.text)} counts as a word, although it has a {IGNORED_TEXT} field. "
+        f"To ignore it, make {IGNORED_TEXT} the whole text, or choose another --format."
+    )
 
 
 def separator_of(line: str) -> str | None:
@@ -139,3 +177,15 @@ def numbers_and_rest(line: str, count: int, meaning: str = "coordinates") -> tup
     if len(numbers) < count:
         raise LabelError(f"expected {count} {meaning}, found {len(numbers)}")
     return numbers, fields[count].strip() if len(fields) > count else ""
+
+
+def box_and_text(line: str) -> Instance | None:
+    """Sets of quadrilaterals or polygons hold plain boxes too. The text shows that the line was not cut short."""
+    fields = split_fields(line, maxsplit=4)
+    if len(fields) < 5 or len(sides := leading_numbers(fields[:4])) < 4 or sides[0] >= sides[2] or sides[1] >= sides[3]:
+        return None
+    only_text_is_quoted = fields[4].lstrip().startswith('"') and not line.startswith('"')
+    if not only_text_is_quoted and leading_numbers(split_fields(line, maxsplit=5)[4:5]):
+        return None
+    text = unquote(fields[4])
+    return Instance(box(*sides), text == IGNORED_TEXT, text)

@@ -3,17 +3,16 @@
 from typing import Any
 
 from psenet.datasets.files import File
+from psenet.datasets.formats.attributes import described_word
 from psenet.datasets.formats.json_values import (
     box_of,
-    flag_of,
     has_key,
     member,
+    outline_of,
     parse_each,
     parse_json,
-    polygon_of,
-    text_of,
 )
-from psenet.datasets.formats.labels import IGNORED_TEXT, Format, Reading, box, gather, image_path
+from psenet.datasets.formats.labels import Format, Reading, box, gather, image_path, stated_size
 from psenet.datasets.formats.text import read_text
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
@@ -25,8 +24,9 @@ def _read(file: File) -> Reading:
         if isinstance(parsed, Problem):
             yield parsed
         else:
-            image, words = parsed
-            yield from gather(image, parse_each(words, _parse_word, f"data_list[{position}].instances", file), file)
+            words = parse_each(parsed[1], _parse_word, f"data_list[{position}].instances", file)
+            size = stated_size(images[position].get("width"), images[position].get("height"))
+            yield from gather(parsed[0], words, file, size=size)
 
 
 def _parse_image(image: Any) -> tuple[str, list[Any]]:
@@ -35,9 +35,7 @@ def _parse_image(image: Any) -> tuple[str, list[Any]]:
 
 def _parse_word(word: Any) -> Instance:
     has_only_box = isinstance(word, dict) and "bbox" in word and not word.get("polygon")
-    polygon = box(*box_of(word)) if has_only_box else polygon_of(member(word, "polygon"))
-    text = text_of(word, "text")
-    return Instance(polygon, flag_of(word, "ignore") or text == IGNORED_TEXT, text)
+    return described_word(box(*box_of(word)) if has_only_box else outline_of(word, "polygon"), word)
 
 
 FORMAT = Format(

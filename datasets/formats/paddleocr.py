@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from psenet.datasets.files import File
-from psenet.datasets.formats.json_values import member, parse_each, parse_json, polygon_of, text_of
+from psenet.datasets.formats.json_values import outline_of, parse_each, parse_json, text_of
 from psenet.datasets.formats.labels import IGNORED_TEXT, Format, LabelError, Reading, gather, image_path
 from psenet.datasets.formats.text import parse_lines, read_start, unquote
 from psenet.datasets.problems import Problem
@@ -12,11 +12,12 @@ from psenet.datasets.records import Instance
 
 #: Editors turn the tab into spaces, and a path may hold both spaces and brackets.
 _WORDS_START = re.compile(r'[\t ,;]"?\[\s*(\{|\]"?\s*$)', re.MULTILINE)
+_DOCUMENT_START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
 
 
 def _recognises(file: File) -> bool:
     start = read_start(file)
-    return bool(_WORDS_START.search(start)) and "points" in start and not start.lstrip().startswith("{")
+    return bool(_WORDS_START.search(start)) and "points" in start and not _DOCUMENT_START.match(start)
 
 
 def _read(file: File) -> Reading:
@@ -35,15 +36,15 @@ def _parse_line(line: str) -> tuple[str, list[Any]]:
 
 
 def _parse_word(word: Any) -> Instance:
-    polygon, text = polygon_of(member(word, "points")), text_of(word, "transcription")
-    return Instance(polygon, text == IGNORED_TEXT, text)  # PPOCRLabel's "difficult" is about recognition
+    polygon, text = outline_of(word, "points"), text_of(word, "transcription")
+    return Instance(polygon, text in (IGNORED_TEXT, "*"), text)  # PPOCRLabel's "difficult" is about recognition
 
 
 FORMAT = Format(
     name="paddleocr",
     title="PaddleOCR",
     looks_like='one text file with lines of IMAGE<TAB>[{"transcription": ..., "points": ...}]',
-    suffixes=(".txt", ".tsv"),
+    suffixes=(".txt", ".tsv", ".json", ".jsonl"),
     per_image=False,
     upright=True,
     recognises=_recognises,

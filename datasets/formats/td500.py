@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from psenet.datasets.formats.labels import LabelError, box, shown, to_polygon
+from psenet.datasets.formats.labels import LabelError, box, shown
 from psenet.datasets.formats.lines import line_format, numbers_and_rest
+from psenet.datasets.formats.shapes import turned
 from psenet.datasets.records import Instance
 
 
@@ -13,10 +14,7 @@ def _parse(line: str) -> Instance:
         raise LabelError(f"expected 7 numbers and no more, found {shown(rest)} after them")
     if difficult not in (0, 1) or abs(radians) > 2 * np.pi:
         raise LabelError(f"expected a flag of 0 or 1 and an angle in radians, found {difficult:g} and {radians:g}")
-    corners = box(x, y, x + width, y + height)
-    centre, cos, sin = corners.mean(axis=0), np.cos(radians), np.sin(radians)
-    turned = (corners - centre) @ np.array([(cos, sin), (-sin, cos)]) + centre
-    return Instance(to_polygon(turned.ravel().tolist()), ignore=bool(difficult))
+    return Instance(turned(box(x, y, x + width, y + height), radians), ignore=bool(difficult))
 
 
 FORMAT = line_format(

@@ -1,9 +1,10 @@
 """Reads text files as people really save them. Every text format goes through here."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import IO, TypeVar
 
@@ -17,6 +18,9 @@ from psenet.system.encoding import detect_encoding
 T = TypeVar("T")
 
 _BLOCK_BYTES = 2**18
+_LINES_TO_SAMPLE = 50
+#: With it, a file tells Excel its separator.
+_SEPARATOR_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
 
 
 def open_document(file: File) -> IO[bytes]:
@@ -31,9 +35,13 @@ def open_document(file: File) -> IO[bytes]:
 
 def read_text(file: File) -> str:
     with _decoding(open_document(file)) as text:
-        return text.read().lstrip("\ufeff").rstrip("\x1a")
+        content = text.read().lstrip("\ufeff").rstrip("\x1a")
+    if not content or content.isspace():
+        raise LabelError("the file is empty, as after a failed export or copy")
+    return content
 
 
+@lru_cache(maxsize=1)  # each format in turn asks for it
 def read_start(file: File) -> str:
     """Enough of a file to tell its format, or nothing if it cannot be read."""
     with suppress(DataError), file.open() as stream:
@@ -46,16 +54,24 @@ def tidy(line: str) -> str:
     return line.replace("\ufeff", "").strip().rstrip(",; \t\x1a")
 
 
-def parse_lines(file: File, parse: Callable[[str], T]) -> Iterator[tuple[int, T] | Problem]:
-    """Parses the lines that hold something, numbered as an editor does. A `LabelError` becomes a problem."""
+def first_lines(file: File) -> list[str]:
+    lines = map(tidy, read_start(file).split("\n", _LINES_TO_SAMPLE)[:_LINES_TO_SAMPLE])
+    return [line for line in lines if line and not _SEPARATOR_HINT.fullmatch(line)]
+
+
+def parse_lines(file: File, parse: Callable[[str], T], keep_tabs: bool = False) -> Iterator[tuple[int, T] | Problem]:
+    """Parses the lines that hold something, numbered as an editor does. A `LabelError` becomes a problem.
+
+    `keep_tabs` keeps those at the start of a line, which in a table stand for empty cells.
+    """
     with _decoding(file.open()) as text:
         for number, whole in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), start=1):
             if len(whole) > MAX_LINE_CHARACTERS:
                 yield Problem(file.place, number, f"the line has over {MAX_LINE_CHARACTERS:,} characters. Remove it.")
                 return
             try:
-                if line := tidy(whole):
-                    yield number, parse(line)
+                if (line := tidy(whole)) and not _SEPARATOR_HINT.fullmatch(line):
+                    yield number, parse("\t" * keep_tabs * (len(whole) - len(whole.lstrip("\t"))) + line)
             except LabelError as error:
                 yield Problem(file.place, number, f"{error} in {shown(line)}. Mend or remove the line.")
 

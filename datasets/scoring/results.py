@@ -1,14 +1,15 @@
 """Scores result files: `res_<image>.txt` or `<image>.txt`, with a polygon a line."""
 
+import zipfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from psenet.datasets.files import File, open_files
-from psenet.datasets.formats.detection import choose_labels, without_results
+from psenet.datasets.formats.categories import Categories, choose_categories
 from psenet.datasets.formats.labels import ImageLabels, LabelError, image_stem, to_polygon
 from psenet.datasets.formats.lines import leading_numbers, split_fields
 from psenet.datasets.formats.text import parse_lines
@@ -16,11 +17,14 @@ from psenet.datasets.problems import Problem, without_problems
 from psenet.datasets.records import Instance
 from psenet.datasets.result_files import distinct_names, result_entry_name, result_file_name
 from psenet.datasets.scoring.protocols import Counts, score_image
-from psenet.datasets.sources.location import find_label_folder, unread_subfolders
+from psenet.datasets.sources.label_search import FoundLabels, find_labels, labels_among
+from psenet.datasets.sources.location import with_images
 from psenet.datasets.sources.pack import Pack, is_pack
+from psenet.datasets.sources.pairing import Pairing
 from psenet.errors import DataError
 from psenet.system.logs import counted
 
+_KEY = "ground truth"
 _NAMES_TO_SHOW = 3
 #: Each image's words, under the name that its result file has.
 Truth = dict[str, tuple[Instance, ...]]
@@ -43,9 +47,11 @@ def score_results(
     ground_truth: Path,
     protocol: str = "iou",
     format: str | None = None,
+    images: Path | None = None,
+    categories: Categories = None,
 ) -> ResultScores:
     """Each path is a folder, a zip or a file. The ground truth may also be a pack."""
-    truth, warnings = read_ground_truth(ground_truth, format)
+    truth, warnings = read_ground_truth(ground_truth, format, images, categories)
     with open_files(results) as files:
         by_image = _assign_to_images(files, truth.keys(), ground_truth)
         if not by_image:
@@ -97,26 +103,60 @@ def _missing_notice(missing: Sequence[str], total: int) -> str:
     return f"No result file for {len(missing):,} of {counted(total, 'image')} ({shown}): counted as no detections."
 
 
-def read_ground_truth(path: Path, format_name: str | None) -> tuple[Truth, list[str]]:
+def read_ground_truth(
+    path: Path, format_name: str | None, images: Path | None = None, categories: Categories = None
+) -> tuple[Truth, list[str]]:
     """The words in a folder, a zip, a label file or a pack, and the warnings about them."""
     if is_pack(path):
         pack = Pack(path)
         names = distinct_names([pack.name(index) for index in range(len(pack))])
-        return {name: pack.entry(index).instances for index, name in enumerate(names)}, []
-    if path.is_dir():
-        path = find_label_folder(path, "ground truth", format_name)
+        unused = "A pack has its images and no categories, so --images and --categories have no effect."
+        notices = [unused] if images or categories else []
+        return {name: pack.entry(index).instances for index, name in enumerate(names)}, notices
     with open_files(path) as files:
-        labels, passed_over = without_results(files)
-        format, chosen = choose_labels(labels, format_name, str(path), "--format")
-        entries = [*unread_subfolders(path), *passed_over, *format.read_all(chosen)]
-    images: dict[str, ImageLabels] = {}
+        if path.is_dir() or not zipfile.is_zipfile(path):
+            found = find_labels(path, format_name, "test", _KEY, "--format")
+        else:
+            found = labels_among(files, path, format_name, "--format")
+        reading, is_paired = _in_pixels(found, path, images)
+    entries = list(choose_categories(iter(reading), categories, str(path), "--categories"))
+    format, by_image = found.sets[0].format, dict[str, ImageLabels]()
+    by_stem = format.per_image and not is_paired
     entry: ImageLabels
     for entry in without_problems(entries):
-        image = image_stem(entry.image) if format.per_image else entry.image
-        if (first := images.setdefault(image, entry)) is not entry:
+        image = image_stem(entry.image) if by_stem else entry.image
+        if (first := by_image.setdefault(image, entry)) is not entry:
             raise DataError(f"{entry.file}: {first.file} labels {image} too. Keep one of them.")
-    if not images:
+    if not by_image:
         raise DataError(f"{path} holds no labels. Give {format.looks_like}.")
-    names = list(images) if format.per_image else distinct_names(list(images))
-    truth = {name: entry.instances for name, entry in zip(names, images.values(), strict=True)}
-    return truth, [str(problem) for problem in entries if isinstance(problem, Problem)]
+    names = list(by_image) if by_stem else distinct_names(list(by_image))
+    truth = {name: entry.instances for name, entry in zip(names, by_image.values(), strict=True)}
+    notices = [f"Scoring against the {found.split} split of {path}."] * bool(found.split)
+    return truth, notices + [str(problem) for problem in entries if isinstance(problem, Problem)]
+
+
+def _in_pixels(found: FoundLabels, path: Path, images: Path | None) -> tuple[list[ImageLabels | Problem], bool]:
+    """The labels, and whether they were paired with their images, which give the real names and sizes."""
+    sets = [replace(labels, entries=list(labels.read())) for labels in found.sets]
+    unpaired: list[ImageLabels | Problem] = list(found.warnings)
+    stems = set[str]()
+    for labels in sets:
+        own = {image_stem(entry.image) for entry in labels.read() if isinstance(entry, ImageLabels)}
+        if labels.nested and own & stems:
+            message = "its labels are left out, as those above it are for images of the same names."
+            unpaired.append(Problem(str(labels.path), None, message, fatal=False))
+        else:
+            unpaired += labels.read()
+            stems |= own
+    is_relative = sets[0].format.relative
+    if not (images or is_relative or len(sets) > 1):
+        return unpaired, False
+    try:
+        paired = list(Pairing(with_images(replace(found, sets=sets), path, images, _KEY), None, _KEY))
+        list(without_problems(paired))
+    except DataError as error:
+        if is_relative and not all(entry.size for entry in unpaired if isinstance(entry, ImageLabels)):
+            raise
+        message = f"the labels are scored without their images. {error}"
+        return [*[Problem(str(images), None, message, fatal=False)] * bool(images), *unpaired], False
+    return paired, True

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, DataConfig, Section, Source
+from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, DataConfig, Part, Section, Source
 from psenet.datasets.generated import GeneratedPages, GeneratedSigns
 from psenet.datasets.records import Records
 from psenet.datasets.sources.combined import Mix, Repeated, first, hold_out, with_backdrops
@@ -50,13 +50,18 @@ def select_split(records: Records, data: DataConfig, split: Split, seed: int) ->
 
 
 def open_source(source: Source, key: str, on_error: OnError | None = None, read: Reader | None = None) -> Records:
-    """Reads and checks all labels, and no image. `key`, such as "data.train", is for messages."""
+    """Reads and checks all labels, and decodes no image. `key`, such as "data.train", is for messages."""
     on_error = on_error or (source.on_error if isinstance(source, Section) else "raise")
     if isinstance(source, Section) and source.sources:
-        parts = [replace(part, exif=part.exif or source.exif) for part in source.sources]
+        parts = [_within(source, part) for part in source.sources]
         mix = [(open_source(part, f"{key}.sources.{n}", on_error, read), part.weight) for n, part in enumerate(parts)]
         return with_backdrops(first(Mix(mix, [part.short_size for part in parts]), source.limit))
     return first((read or read_source)(source, key, on_error), source.limit)
+
+
+def _within(section: Section, part: Part) -> Part:
+    inherits = part.type == "TextDataset" and part.categories is None
+    return replace(part, exif=part.exif or section.exif, categories=section.categories if inherits else part.categories)
 
 
 def read_source(source: Source, key: str, on_error: OnError) -> Records:
@@ -70,8 +75,11 @@ def read_source(source: Source, key: str, on_error: OnError) -> Records:
                 "`psenet check PATH` shows whether they can be read."
             )
         if is_pack(source.path):
+            if source.categories is not None:
+                raise ConfigError(f"{key}.categories: a pack keeps none. Give --categories to `psenet pack` instead.")
             return Pack(source.path, source.exif)
-        return open_labelled(source, partial(locate, source, key), key, on_error)
+        split = source.split or next((name for name in key.split(".") if name in SPLITS), "train")
+        return open_labelled(replace(source, split=split), partial(locate, source, key, split), key, on_error)
     if source.type in _GENERATED:
         return _GENERATED[source.type](source.split or "train", source.length)
     if ":" in source.type:

@@ -149,7 +149,7 @@ def _name(data: bytes) -> str:
 
 
 def cached_index(identity: str, build: Callable[[IO[bytes]], None]) -> LabelIndex:
-    """The index that `build` writes, whose summary has `stamps` as `stamp_labels` and `stamp_folders` give them."""
+    """The index that `build` writes, whose summary has the `stamps` of what is `watched`, and of its `folders`."""
     path = _folder() / f"{hashlib.sha256(identity.encode(errors='replace')).hexdigest()[:32]}.index"
     if (index := _open_if_fresh(path)) is not None:
         return index
@@ -195,10 +195,10 @@ def _folder() -> Path:
 
 
 def _open_if_fresh(path: Path) -> LabelIndex | None:
-    with suppress(OSError, ValueError, struct.error):
+    with suppress(OSError, ValueError, KeyError, struct.error):
         index = LabelIndex.open(path)
         summary = index.summary
-        if summary["stamps"] == [stamp_labels(summary["labels"]), stamp_folders(summary["folders"])]:
+        if summary["stamps"] == [sum(map(stamp_labels, summary["watched"])), stamp_folders(summary["folders"])]:
             return index
     return None
 

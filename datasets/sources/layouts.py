@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from psenet.configs.schema.data import Source
-from psenet.datasets.sources.location import Location, locate_labels
+from psenet.datasets.files import File, folder_files
+from psenet.datasets.sources.label_search import labels_among
+from psenet.datasets.sources.location import Location, format_setting, with_images
 from psenet.errors import DataError
 
 
@@ -35,7 +37,8 @@ class Layout:
                     f"{key}: {path.absolute()} does not exist. Put {self.title} there, "
                     f"or set {key}.root to the folder that holds {self.splits[split][0]}."
                 )
-        return locate_labels(labels, self.format, key, images=images)
+        files = folder_files(labels) if labels.is_dir() else [File.at(labels)]
+        return with_images(labels_among(files, labels, self.format, format_setting(key)), labels, images, key)
 
 
 LAYOUTS = {

@@ -176,7 +176,8 @@ class Snapshot:
 
 
 def _naming(source: Source) -> dict[str, Any]:
-    names = ("type", "split", "format", "length", "arguments", *PATH_KEYS)
+    names: tuple[str, ...] = ("type", "split", "format", "length", "arguments", *PATH_KEYS)
+    names += ("categories",) * (source.categories is not None)  # runs that were stored without the key name the same
     return json.loads(json.dumps({name: getattr(source, name) for name in names}, default=str))
 
 
@@ -205,7 +206,7 @@ def _differences(before: LabelledImages, now: LabelledImages) -> str:
         for kind, names in kinds.items()
         if names
     ]
-    return ", ".join(parts) or "the images are in another order"
+    return ", ".join(parts) or "the images are in another order, or turned another way"
 
 
 def _digests_by_name(index: LabelIndex) -> dict[str, bytes]:

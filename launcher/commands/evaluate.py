@@ -93,9 +93,11 @@ def _load(arguments: argparse.Namespace) -> "Model":
         check_short_size(arguments.short_size, "--short-size")
     if arguments.store and not arguments.sweep:
         raise ConfigError("--store keeps the best setting of a sweep. Add --sweep.")
-    if (arguments.format or arguments.images) and not arguments.data:
-        raise ConfigError("--format and --images describe the labels of --data. Add --data PATH.")
-    data = DataOptions(test=arguments.data, format=arguments.format, images=arguments.images)
+    if (arguments.format or arguments.images or arguments.categories) and not arguments.data:
+        raise ConfigError("--format, --images and --categories describe the labels of --data. Add --data PATH.")
+    data = DataOptions(
+        test=arguments.data, format=arguments.format, images=arguments.images, categories=arguments.categories
+    )
     model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides, data=data)
     test_cfg = replace(model.config.test_cfg, protocol=arguments.protocol or model.config.test_cfg.protocol)
     return replace(model, config=replace(model.config, test_cfg=test_cfg))

@@ -41,6 +41,9 @@ def add_label_options(
 ) -> None:
     parser.add_argument("--format", metavar="NAME", help="the labels' format, where detection is not enough")
     parser.add_argument("--images", metavar="DIR", help=images_help)
+    parser.add_argument(
+        "--categories", metavar="NAME", nargs="+", action="extend", help="the categories that are text; default: all"
+    )
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -88,16 +91,21 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 def load_source(arguments: argparse.Namespace, val: str | None = None) -> "Config":
     """The config that the arguments of `add_source` stand for."""
-    from psenet.configs.loader import DataOptions, load_detector_config
+    from psenet.configs.loader import DataOptions, apply_options, as_detector, read_config, validate
+    from psenet.datasets.sources import read_source
+    from psenet.launcher.detection.own_splits import adopt_own_splits
 
     config, data, overrides = arguments.source, arguments.data, arguments.overrides
     if not _is_config(config):
         if data:
             raise ConfigError(f"--data {data}: {config} is data too. Give one of them, or a config with --data.")
         config, data, overrides = _DEFAULT_RECIPE, config, ["data.batch_size=1", *overrides]
-    return load_detector_config(
-        config, overrides, DataOptions(data, val, format=arguments.format, images=arguments.images)
+    draft = read_config(config)
+    apply_options(
+        draft, overrides, DataOptions(data, val, None, arguments.format, arguments.images, arguments.categories)
     )
+    adopt_own_splits(draft, lambda source, key, _: read_source(source, key, "list"))
+    return as_detector(validate(draft))
 
 
 def _is_config(source: str) -> bool:

@@ -15,14 +15,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "ground_truth", metavar="GROUND_TRUTH", type=options.path, help="labels, as a folder, a zip, a file or a pack"
     )
     options.add_protocol(parser)
-    options.add_label_options(parser, images_help="has no effect, since scoring opens no image")
+    options.add_label_options(
+        parser, images_help="the images' folder, for their real names and sizes; YOLO labels need them"
+    )
     options.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from psenet.datasets.scoring import score_results
 
-    scores = score_results(arguments.results, arguments.ground_truth, arguments.protocol, arguments.format)
+    images = options.path(arguments.images) if arguments.images else None
+    scores = score_results(
+        arguments.results, arguments.ground_truth, arguments.protocol, arguments.format, images, arguments.categories
+    )
     for notice in scores.notices:
         notify(notice)
     summary = scores.total.summary()

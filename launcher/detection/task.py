@@ -14,7 +14,7 @@ from psenet.configs.schema.data import HOLDOUT
 from psenet.datasets.checking import check_quickly
 from psenet.datasets.checking.overlap import mispairing
 from psenet.datasets.loading.order import Draw
-from psenet.datasets.problems import way_out
+from psenet.datasets.problems import grouped, way_out
 from psenet.datasets.records import Records
 from psenet.datasets.scoring import Counts, score_image
 from psenet.datasets.sources import Reader, Split, open_split
@@ -48,7 +48,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _EVALUATED: dict[Split, str] = {"val": "Validating", "test": "Testing"}
-_WARNINGS_TO_SHOW = 2
+#: Of each kind, the first.
+_WARNINGS_TO_SHOW = 6
 #: Tuning decodes and matches an image at many settings, which takes about as long as this many matchings.
 _TUNING_MATCHES = 40
 
@@ -266,12 +267,15 @@ def _check(records: Records, section: Section, key: str) -> None:
         if problem.fatal:
             _log.warning(f"Skipped in {key}: {problem}")
     problems = [*on_opening, *check_quickly(records, section, key)]
+    if error := next((problem for problem in problems if problem.fatal and problem.file == key), None):
+        raise DataError(str(error))
     # With on_error=skip, an unreadable image is reported when a rank meets it.
     if section.on_error == "raise" and (error := next((problem for problem in problems if problem.fatal), None)):
         raise DataError(f"{error} {way_out(key)}")
     # Those about the whole split come first, since they matter most.
     warnings = sorted((problem for problem in problems if not problem.fatal), key=lambda problem: problem.file != key)
-    for problem in warnings[:_WARNINGS_TO_SHOW]:
-        _log.warning(f"Warning: {problem}")
-    if len(warnings) > _WARNINGS_TO_SHOW:
+    kinds = grouped(warnings)[:_WARNINGS_TO_SHOW]
+    for first, *_ in kinds:
+        _log.warning(f"Warning: {first}")
+    if len(warnings) > len(kinds):
         _log.warning(f"{key} has at least {len(warnings):,} warnings. `psenet check` lists them all.")

@@ -1,6 +1,7 @@
 """Tells how the text of a user's file is encoded."""
 
 import math
+import re
 
 import charset_normalizer
 
@@ -9,6 +10,8 @@ _NARROW = ["utf_8", "gb18030", "cp1252"]
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 #: No byte below "0" is part of a longer character in a narrow encoding.
 _TO_SPACES = bytes.maketrans(bytes(range(ord("0"))), b" " * ord("0"))
+#: Accents come singly, or as a pair inside a word. GBK would take them and the next letter for a Chinese character.
+_ACCENTS = re.compile(rb"(?<![\x80-\xff])[\x80-\xff](?![\x80-\xff])|(?<=[A-Za-z])[\xdf-\xff]{2}(?=[a-z])")
 
 
 def detect_encoding(data: bytes) -> str | None:
@@ -23,4 +26,8 @@ def detect_encoding(data: bytes) -> str | None:
     # By rank alone, "€5" or "Öl" in UTF-8 would be read as another encoding.
     if narrow and any("utf_8" in match.could_be_from_charset for match in matches):
         return "utf_8"
+    if narrow and any("cp1252" in match.could_be_from_charset for match in matches):
+        accents = sum(map(len, _ACCENTS.findall(data)))
+        if 2 * accents >= len(data) - len(data.decode("ascii", "ignore")):
+            return "cp1252"
     return matches[0].encoding if matches else None

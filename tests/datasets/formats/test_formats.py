@@ -1,3 +1,4 @@
+import re
 import zipfile
 
 import numpy as np
@@ -10,7 +11,18 @@ from psenet.datasets.limits import MAX_INSTANCES, MAX_POINTS, MAX_ZIP_MEMBER_BYT
 from psenet.datasets.scoring import score_results
 from psenet.datasets.sources import open_source
 from psenet.errors import DataError
-from tests.label_files import NEVER_IGNORED, WORDS, as_json, as_mat, boxes, label_file, read, read_damaged, write_image
+from tests.label_files import (
+    NEVER_IGNORED,
+    SIZE,
+    WORDS,
+    as_json,
+    as_mat,
+    boxes,
+    label_file,
+    read,
+    read_damaged,
+    write_image,
+)
 
 QUAD = "10,20,90,20,90,40,10,40"
 TEXTUAL = [name for name, format in FORMATS.items() if ".mat" not in format.suffixes]
@@ -18,6 +30,10 @@ TEXTUAL = [name for name, format in FORMATS.items() if ".mat" not in format.suff
 
 def expected(format, words=WORDS):
     return [(*word[:4], word[4] == "###" and format not in NEVER_IGNORED) for word in words]
+
+
+def in_pixels(format, words):
+    return boxes(words, SIZE if format == "yolo" else 1)
 
 
 def open_path(path, **settings):
@@ -28,11 +44,11 @@ def open_path(path, **settings):
 def test_any_words_are_detected_and_read_back(format):
     rng = np.random.default_rng(0)
     for _ in range(20):
-        starts = rng.integers(2, 3000, (rng.integers(1, 6), 2)).tolist()
+        starts = rng.integers(2, 30 if format == "yolo" else 3000, (rng.integers(1, 6), 2)).tolist()
         texts = ["###", "#1", "154", "1,000", "a, b;c", "出口"]
         words = [(x, y, x + 60, y + 20, str(rng.choice(texts))) for x, y in starts]
         name, found, problems = read(*label_file(format, words))
-        assert (name, boxes(found), problems) == (format, expected(format, words), [])
+        assert (name, sorted(in_pixels(format, found)), problems) == (format, sorted(expected(format, words)), [])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "gbk"])
@@ -40,8 +56,8 @@ def test_any_words_are_detected_and_read_back(format):
 def test_files_as_people_save_them_read_alike(format, encoding):
     name, data = label_file(format)
     text = "\r\n" + data.decode().replace("\n", ",\r\n\r\n").replace("\t", "    ").replace("}]", "},]")
-    _, found, problems = read(name.upper(), text.replace("10", "10.0").encode(encoding))
-    assert (boxes(found), problems) == (expected(format), [])
+    _, found, problems = read(name.upper(), re.sub(r"\b10\b(?!\.)", "10.0", text).encode(encoding))
+    assert (in_pixels(format, found), problems) == (expected(format), [])
     assert [word.text for word in found] == [word.text for word in read(name, data)[1]]
 
 
@@ -53,8 +69,13 @@ def test_a_folder_is_enough_to_train_on_and_the_labels_alone_to_score(tmp_path, 
     (tmp_path / "res_a.txt").write_text("10,20,88,20,88,40,10,40")
     with zipfile.ZipFile(tmp_path / "truth.zip", "w") as archive:
         archive.writestr(f"gt/{name}", data)
+    images = None
+    if format == "yolo":
+        with pytest.raises(DataError, match="--images"):
+            score_results(tmp_path / "res_a.txt", tmp_path / "truth.zip")
+        write_image((images := tmp_path / "else/where") / "a.png")
     for truth in ("标注", f"标注/{name}", "truth.zip"):
-        assert score_results(tmp_path / "res_a.txt", tmp_path / truth).total.precision == 1
+        assert score_results(tmp_path / "res_a.txt", tmp_path / truth, images=images).total.precision == 1
 
     write_image(tmp_path / "photos/A.png")
     [record] = open_path(tmp_path / "标注")
@@ -71,8 +92,9 @@ def test_a_matlab_file_with_an_unknown_data_type_is_refused_before_it_crashes_sc
 
 
 def test_where_two_readings_fit_the_user_is_asked():
-    with pytest.raises(DataError, match=r"(?s)more than one format.*--format.*icdar2015.*polygon"):
+    with pytest.raises(DataError, match=r"(?s)more than one format.*gt_a.txt:1 is '10,20.*--format") as refusal:
         read("gt_a.txt", f"{QUAD},5,30")
+    assert re.search("icdar2015 +4 points and the text '5,30'\n +polygon +5 points and no text", str(refusal.value))
     assert [len(read("gt_a.txt", f"{QUAD},5,30", name)[1][0].polygon) for name in ("icdar2015", "polygon")] == [4, 5]
 
 
@@ -87,8 +109,8 @@ def test_one_curved_word_among_quadrilaterals_is_not_cut_short():
 
 def test_a_few_texts_of_numbers_do_not_turn_quadrilaterals_into_polygons():
     plain = f"{QUAD},EXIT\n" * 10
-    with pytest.raises(DataError, match=r"(?s)--format.*icdar2015.*polygon"):
-        read("gt_a.txt", f"{plain}{QUAD},1,2,3\n{QUAD},12,50")
+    name, words, problems = read("gt_a.txt", f"{plain}{QUAD},1,2,3\n{QUAD},12,50")
+    assert (name, [word.text for word in words[-2:]], problems) == ("icdar2015", ["1,2,3", "12,50"], [])
     assert read("gt_a.txt", plain + f"{QUAD},5,30,EXIT\n" * 10)[0] == "polygon"
 
 
@@ -111,8 +133,8 @@ def test_a_quadrilateral_that_lost_a_point_is_not_taken_for_a_triangle():
 
 
 def test_yolo_labels_are_not_taken_for_pixels():
-    with pytest.raises(DataError, match="no labels in a known format"):
-        read("a.txt", "0 0.1 0.2 0.3 0.4\n2 0.1 0.1 0.5 0.1 0.5 0.5 0.1 0.5")
+    name, words, _ = read("a.txt", "0 0.2 0.3 0.2 0.4\n2 0.1 0.1 0.5 0.1 0.5 0.5 0.1 0.5")
+    assert (name, boxes(words, 100)) == ("yolo", [(10, 10, 30, 50, False), (10, 10, 50, 50, False)])
 
 
 def test_a_csv_header_is_not_a_word():
@@ -183,13 +205,6 @@ def test_two_folders_in_the_labels_never_share_one_image(tmp_path):
     line = label_file("paddleocr")[1]
     (tmp_path / "Label.txt").write_bytes(b"day/" + line + b"night/" + line)
     with pytest.raises(DataError, match=r"Label\.txt:2: there is no image night/a\.png"):
-        open_path(tmp_path)
-
-
-def test_the_label_files_of_two_splits_are_not_mixed(tmp_path):
-    for name in ("train.txt", "test.txt"):
-        (tmp_path / name).write_bytes(label_file("paddleocr")[1])
-    with pytest.raises(DataError, match=r"(?s)several PaddleOCR label files.*test\.txt.*train\.txt"):
         open_path(tmp_path)
 
 

@@ -84,7 +84,7 @@ def test_written_words_are_read_back():
     for _ in range(100):
         words = [
             (
-                (rng.integers(-400, 40000, 8) / 4).tolist(),
+                (rng.integers(-400, 400, 8) / 4 + [0, 0, 900, 0, 900, 300, 0, 300]).tolist(),
                 False,
                 f"a{''.join(rng.choice(list('#,;1 é出'), 4))}z",
             )

@@ -86,10 +86,11 @@ def test_the_working_folder_can_be_the_label_folder(tmp_path, monkeypatch):
     assert len(open_path(".")) == 3
 
 
-def test_a_root_with_two_splits_lists_the_choices(tmp_path):
+def test_a_root_with_two_splits_gives_the_one_that_is_asked_for(tmp_path):
     write_icdar(tmp_path)
-    with pytest.raises(DataError, match=r"(?s)several label folders.*ch4_test_loc.*ch4_training_loc"):
-        open_path(tmp_path)
+    assert (shades(open_path(tmp_path)), shades(open_path(tmp_path, split="test"))) == ((TRAIN, TRAIN), (TEST, TEST))
+    with pytest.raises(DataError, match=r"(?s)none for val.*ch4_test_loc.*ch4_training_loc"):
+        open_path(tmp_path, split="val")
 
 
 def test_labels_are_never_paired_with_another_splits_images(tmp_path):
@@ -219,7 +220,7 @@ def test_chinese_names_need_no_utf8_locale(tmp_path):
 def test_icdar_2015_has_its_published_counts(shared, folder, counts):
     labels = shared / f"data/ICDAR2015/Challenge4/ch4_{folder}_localization_transcription_gt"
     location = locate(Source(type="TextDataset", path=str(labels)), "data")
-    assert location.images.root.name == f"ch4_{folder}_images"
-    images = list(location.reading)
+    assert location.images.name == f"ch4_{folder}_images"
+    images = list(location.parts[0].reading)
     ignored = [word.ignore for image in images for word in image.instances]
     assert (len(images), len(ignored), sum(ignored)) == counts

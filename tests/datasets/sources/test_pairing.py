@@ -64,15 +64,6 @@ def test_a_renamed_folder_is_named_in_a_warning(tmp_path, written, warnings):
     assert [f"{written}/ is dropped" in str(item) for item in open_path("signs").problems] == [True] * warnings
 
 
-def test_labels_in_a_subfolder_are_not_left_out_in_silence(tmp_path):
-    write_set(tmp_path / "c/batch2", 1)
-    write_set(tmp_path / "c/batch3", 1)
-    with pytest.raises(DataError, match=r"data\.train\.sources"):
-        open_path("c")
-    problems = open_path(write_set(tmp_path / "c", 2)).problems
-    assert [(item.file[-6:], item.fatal) for item in problems] == [("batch2", False), ("batch3", False)]
-
-
 def test_result_files_among_labels_are_passed_over(tmp_path):
     folder = write_set(tmp_path / "set", 2)
     write_image(folder / "res_own.png")

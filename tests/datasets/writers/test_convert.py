@@ -86,7 +86,7 @@ def random_word(rng, width, height, quadrilateral):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("to", [name for name in WRITERS if name != "yolo"])
+@pytest.mark.parametrize("to", WRITERS)
 def test_random_words_are_read_back_the_same(tmp_path, to, seed):
     rng, entries = random.Random(seed), {}
     for shade, name in enumerate(rng.sample(NAMES, rng.randint(1, len(NAMES)))):

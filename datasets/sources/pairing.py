@@ -1,0 +1,165 @@
+"""Gives each image its labels, and holds what those say about the image against the file itself."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from psenet.datasets.files import File, folded, natural_key
+from psenet.datasets.formats.labels import Format, ImageLabels, LabelError, Reading, image_stem, named_image
+from psenet.datasets.images import Header, read_header
+from psenet.datasets.problems import Problem
+from psenet.datasets.sources.folders import own_words
+from psenet.datasets.sources.location import Location, Part
+from psenet.errors import DataError
+
+#: Tools round the sides of a picture that they have scaled.
+_SLACK_PIXELS, _SLACK_ASPECT = 1, 0.02
+
+
+class Pairing:
+    """In what it yields, `image` is the path from the location's image folder, and the words are in its pixels."""
+
+    def __init__(self, location: Location, exif: str | None, key: str) -> None:
+        self._location, self._format, self._key = location, location.format, key
+        self._upright = location.format.upright if exif is None else exif == "apply"
+        self._owners: dict[str, Part] = {}
+        #: How many images have no label file, in a format where that means no words.
+        self.blank = 0
+        #: Whether any image was opened, so that the result depends on more than their names.
+        self.read_headers = False
+        #: By image with an EXIF orientation: whether its stated size is that of the turned picture, if that shows.
+        self._turned: dict[str, bool | None] = {}
+
+    def __iter__(self) -> Reading:
+        location = self._location
+        yield from location.warnings
+        for part in location.parts:
+            yield from self._pair(part)
+        for part in location.parts if self._format.covers_folder else ():
+            yield from self._without_labels(part)
+
+    def against_default(self) -> set[str]:
+        """The images that are labelled the other way than the format's. Half a turn goes by those that show it."""
+        shown = set(self._turned.values()) - {None}
+        other = not self._format.upright
+        return {name for name, turned in self._turned.items() if turned == other or shown == {other}}
+
+    def _pair(self, part: Part) -> Reading:
+        prefix, repeated = self._prefix(part), 0
+        keeps_track = len(self._location.parts) > 1 or self._format.covers_folder
+        for labels in part.reading:
+            if isinstance(labels, Problem):
+                yield labels
+                continue
+            *problems, found = _with_its_image(labels, part)
+            yield from problems
+            if isinstance(found, Problem):
+                yield found
+                continue
+            found = replace(found, image=posixpath.normpath(prefix + found.image)) if prefix else found
+            if keeps_track and (owner := self._owners.setdefault(found.image, part)) is not part:
+                if not part.labels.nested:
+                    raise DataError(
+                        f"{self._key}: {owner.labels.path} and {part.labels.path} both label {found.image}. "
+                        "Give one of them."
+                    )
+                repeated += 1
+            elif found.size or self._format.relative:
+                yield from self._fit(found)
+            else:
+                yield found
+        if repeated:
+            message = f"its labels for images that have others are left out ({repeated:,}). Keep one of each."
+            yield Problem(str(part.labels.path), None, message, fatal=False)
+
+    def _prefix(self, part: Part) -> str:
+        prefix = Path(os.path.relpath(part.images.root, self._location.images)).as_posix()
+        return "" if prefix == "." else f"{prefix}/"
+
+    def _fit(self, labels: ImageLabels) -> Reading:
+        self.read_headers = True
+        path = self._location.images / labels.image
+        try:
+            header = read_header(embedded_image(self._format, labels.file) if labels.embedded else path, str(path))
+        except DataError as error:
+            # With a size to go by, the fault is left to whoever decodes the image.
+            yield labels if labels.size else Problem(str(path), None, str(error).removeprefix(f"{path}: "))
+            return
+        fits = [upright for upright in (False, True) if labels.size and _is_near(labels.size, header.size(upright))]
+        if header.orientation != 1:
+            self._turned[labels.image] = fits[0] if len(fits) == 1 else None
+        size = header.size(self._upright)
+        if self._format.relative and not fits:
+            scale = np.divide(size, labels.size or 1, dtype=np.float32)
+            words = tuple(replace(word, polygon=word.polygon * scale) for word in labels.instances)
+            keeps_shape = not labels.size or abs(1 - scale[0] / scale[1]) < _SLACK_ASPECT
+            labels, fits = replace(labels, instances=words), [self._upright] * bool(keeps_shape)
+        if not fits:
+            yield _other_size(labels, header, self._upright)
+        yield labels
+
+    def _without_labels(self, part: Part) -> Iterator[ImageLabels]:
+        """Only in a folder that is these labels' own. One that splits or tasks share has the images of others."""
+        labels, images = (Path(os.path.abspath(path)) for path in (part.labels.path, part.images.root))
+        is_own = (images in (labels, labels.parent) and not own_words(labels.name)) or labels in (images, images.parent)
+        if not labels.is_dir() or not (is_own or own_words(labels.name) == own_words(images.name)):
+            return
+        prefix, stems = self._prefix(part), {folded(os.path.splitext(file.name)[0]) for file in part.labels.files}
+        for name in sorted(part.images.seen().get(part.images.root, ()), key=natural_key):
+            if prefix + name not in self._owners and folded(image_stem(name)) not in stems:
+                self._owners[prefix + name] = part
+                self.blank += 1
+                yield ImageLabels(prefix + name, (), str(part.labels.path))
+
+
+def embedded_image(format: Format, file: str) -> bytes:
+    assert format.read_image is not None
+    try:
+        return format.read_image(File.at(file))
+    except LabelError as error:
+        raise DataError(f"{file}: {error}. Mend the file, or put the image beside it.") from None
+
+
+def _with_its_image(labels: ImageLabels, part: Part) -> Reading:
+    """Warnings, and last the labels or what is wrong with them. They stay `embedded` only if there is no file."""
+    finder, per_image = part.images, part.labels.format.per_image
+    names = finder.find(labels, per_image)
+    if per_image and names and folded(image_stem(names[0])) != folded(image_stem(named_image(File.at(labels.file)))):
+        own = finder.namesakes(labels, posixpath.dirname(names[0])) or finder.namesakes(labels)
+        if own and own != names:
+            message = (
+                f"it names the image {labels.image}, although {own[0]} lies beside it, so it is read for {own[0]}. "
+                "Correct the name in the file, or rename the file."
+            )
+            yield Problem(labels.file, labels.line, message, fatal=False)
+            names = own
+        elif labels.embedded and Path(labels.file).with_name(image_stem(names[0]) + Path(labels.file).suffix).exists():
+            names = []  # that image has labels of its own
+    if len(names) == 1:
+        yield replace(labels, image=names[0], embedded=False)
+    elif names:
+        message = f"the labels fit {' and '.join(names)} in {finder.root}. Keep one of the images."
+        yield Problem(labels.file, labels.line, message)
+    elif labels.embedded:  # tools that paste an image give every one the same name
+        suffix = posixpath.basename(labels.image).removeprefix(image_stem(labels.image))
+        yield replace(labels, image=image_stem(Path(labels.file).stem) + (suffix or ".png"))
+    else:
+        message = f"there is no image {labels.image} in {finder.root}. Add it, or remove its labels."
+        yield Problem(labels.file, labels.line, message)
+
+
+def _is_near(one: tuple[int, int], other: tuple[int, int]) -> bool:
+    return abs(one[0] - other[0]) <= _SLACK_PIXELS and abs(one[1] - other[1]) <= _SLACK_PIXELS
+
+
+def _other_size(labels: ImageLabels, header: Header, upright: bool) -> Problem:
+    stated, real = ("x".join(map(str, size or ())) for size in (labels.size, header.size(upright)))
+    message = (
+        f"the labels say that {labels.image} is {stated}, but it is {real}, so the words may be in the wrong places. "
+        "Look at them with `psenet check --draw DIR`, and use the image that was labelled."
+    )
+    return Problem(labels.file, labels.line, message, fatal=False)
