@@ -76,9 +76,9 @@ def fit_weights(shapes: Mapping[str, Shape], weights: Mapping[str, np.ndarray], 
 
 
 def last_stage_of(weights: Mapping[str, np.ndarray]) -> str:
-    """The `model.backbone.last_stage` that a detector's weights have. A thin stage has no second block."""
-    first, second = (f"backbone.layer4.{block}.conv1.weight" in weights for block in (0, 1))
-    return "thin" if first and not second else "full"
+    """The `model.backbone.last_stage` that a detector's weights have. A thin one is narrower than the stage before."""
+    third, last = (len(weights.get(f"backbone.layer{stage}.0.conv1.weight", ())) for stage in (3, 4))
+    return "thin" if 0 < last < third else "full"
 
 
 def _layers(keys: Sequence[str]) -> list[str]:

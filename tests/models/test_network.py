@@ -87,7 +87,7 @@ def test_classic_resnets_have_their_published_size(backbone, published):
     assert size + classifier == published
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
+@pytest.mark.parametrize("backbone", ["resnet10", "resnet18", "resnet50"])
 def test_a_thin_last_stage_changes_nothing_before_it_and_shows_in_the_weights(backbone):
     with paddle.LazyGuard():
         full, thin = (
@@ -96,7 +96,8 @@ def test_a_thin_last_stage_changes_nothing_before_it_and_shows_in_the_weights(ba
         )
     assert {key.split(".")[1] for key, _ in full.items() ^ thin.items()} == {"layer4", "toplayer_"}
     assert sum(map(np.prod, thin.values())) < 0.45 * sum(map(np.prod, full.values()))
-    assert (last_stage_of(full), last_stage_of(thin)) == ("full", "thin")
+    for shapes, stage in ((full, "full"), (thin, "thin")):
+        assert last_stage_of({key: np.broadcast_to(0, shape) for key, shape in shapes.items()}) == stage
 
 
 @pytest.mark.parametrize(("backbone", "stem"), [("tiny", "deep"), ("resnet18", "deep"), ("resnet18", "classic")])
