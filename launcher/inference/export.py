@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -30,6 +31,7 @@ from psenet.launcher.inference.export_paddleocr import Settings, as_paddleocr, s
 from psenet.launcher.inference.loading import Model, load_model
 from psenet.launcher.inference.predictor import Network
 from psenet.launcher.inference.runtimes import Eager, Onnx, PaddleInference, import_onnxruntime
+from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.models.preprocess import to_input
 from psenet.system import files
@@ -56,7 +58,7 @@ def export_model(model: Model, out: Path, format: str, overwrite: bool = False) 
     """Returns how far the export's logits lie from the eager model's, as a share of the largest."""
     with _staging(model, out, format, overwrite) as (network, new):
         placement = model.place("cpu")
-        eager = model.predictor(placement).network
+        eager = open_in_float32(network, placement)
         write_graph(network, format, new)
         write_manifest(new, format, model.config, model.short_size)
         return compare(eager, load_model(new).predictor(placement).network)
@@ -66,7 +68,7 @@ def export_for_paddleocr(model: Model, out: Path, format: str, overwrite: bool =
     """Writes a graph that PaddleOCR and RapidOCR take for a DB detector. Returns the settings that they need."""
     with _staging(model, out, format, overwrite) as (network, new):
         placement = model.place("cpu")
-        eager = model.predictor(placement).network
+        eager = open_in_float32(network, placement)
         wrap = partial(as_paddleocr, config=model.config, short_size=model.short_size)
         write_graph(network, format, new, wrap)
         paths = [new / name for name in PADDLEOCR_LAYOUTS[format]]
@@ -75,6 +77,12 @@ def export_for_paddleocr(model: Model, out: Path, format: str, overwrite: bool =
         settings = settings_for(model.config, model.short_size, format, out)
         write_settings(new, settings)
         return settings
+
+
+def open_in_float32(network: Eager, placement: Placement) -> Network:
+    """What a graph is checked against. bfloat16, which some CPUs predict in, rounds by more than the check allows."""
+    placement.activate(0)
+    return replace(network, float32=True).open(placement)
 
 
 @contextmanager

@@ -44,11 +44,6 @@ class Model:
         """The size that it is evaluated at."""
         return self.short_size_of("test")
 
-    @property
-    def fixed_short_size(self) -> int:
-        """For programs that cannot pick a scale for each image."""
-        return value_at(self.config, "data.test.short_size")
-
     def short_size_of(self, split: str) -> ShortSize:
         return _short_size(self.config, split)
 

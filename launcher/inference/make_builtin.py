@@ -13,7 +13,7 @@ from psenet.configs.loader import load_detector_config, to_plain
 from psenet.configs.loader.auto import AUTO
 from psenet.configs.schema import Config
 from psenet.errors import CheckpointError, PSENetError
-from psenet.launcher.inference.export import check_tools, compare, write_graph
+from psenet.launcher.inference.export import check_tools, compare, open_in_float32, write_graph
 from psenet.launcher.inference.export_manifest import ONNX_GRAPH
 from psenet.launcher.inference.loading import Model, load_model
 from psenet.launcher.inference.runtimes import Eager, Onnx
@@ -30,7 +30,6 @@ def make_builtin(model: Model, folder: Path) -> int:
         raise CheckpointError(f"{model.source}: give a run folder, of a model with one of psenet's own backbones.")
     check_tools("onnx")
     placement = model.place("cpu")
-    placement.activate(0)
     # BatchNorm's vectors are few, and a variance may lie outside the range of float16.
     weights = model.runtime.weights
     tensors = {key: array.astype("<f2" if array.ndim > 1 else "<f4") for key, array in weights.items()}
@@ -45,7 +44,7 @@ def make_builtin(model: Model, folder: Path) -> int:
         written = builtin.read_builtin(new)
         eager = replace(rounded, config=load_detector_config(written.config).model, weights=written.weights)
         for network in (Onnx(written.graph).open(placement), Onnx(written.graph).open_in_opencv()):
-            compare(eager.open(placement), network)
+            compare(open_in_float32(eager, placement), network)
         with files.writing_to(folder):
             folder.mkdir(exist_ok=True)
             for name in (builtin.GRAPH, builtin.INDEX):

@@ -32,7 +32,9 @@ def edit_manifest(folder, change):
 def test_an_export_has_the_logits_and_the_settings_of_its_run(command, exported, records, format):
     out = exported("paddle").rename("导出")  # an older export, which has to go whole
     overrides = ["test_cfg.min_score=0.6", "test_cfg.bbox_type=poly"]
-    output = command("export", RUN, out, "--format", format, "--overwrite", "-o", *overrides)
+    with pytest.MonkeyPatch.context() as patch:  # its check must not mistake that type's rounding for a fault
+        patch.setattr("psenet.models.ops.has_fast_bfloat16", lambda: True)
+        output = command("export", RUN, out, "--format", format, "--overwrite", "-o", *overrides)
     assert (output.out, len(output.err.splitlines())) == ("", 2)
     assert os.listdir() == ["导出"]
     assert set(os.listdir(out)) == {"export.json", *json.loads((out / "export.json").read_text())["files"]}
