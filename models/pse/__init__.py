@@ -77,4 +77,5 @@ class PSE:
         return db_map(logits, size, config)
 
     def db_settings(self, config: TestConfig) -> dict[str, float]:
-        return {"thresh": 0.2, "unclip_ratio": 0.0}
+        # Just under the least that a word's pixel can have, which is one half of its seed's probability.
+        return {"thresh": min(0.2, 0.4 * config.seed_score), "unclip_ratio": 0.0}

@@ -45,15 +45,25 @@ def bounds(points):
 
 @pytest.mark.parametrize("stride", [2, 4])
 @pytest.mark.parametrize("maps", [2, 3, 7])
-def test_each_piece_of_the_map_is_one_of_our_words_with_its_score(stride, maps):
+@pytest.mark.parametrize(
+    "seeds", [{}, *({"score_seeds": True, "seed_score": score} for score in (0.2, 0.5, 0.7))], ids=str
+)
+def test_each_piece_of_the_map_is_one_of_our_words_with_its_score(stride, maps, seeds):
     logits = touching_words(np.random.default_rng([stride, maps]), stride, maps)
-    config = TestConfig(kernel_num=maps, min_score=0)
+    config = TestConfig(kernel_num=maps, min_score=0, **seeds)
     words, found = PSE().decode(logits, SIZE, SIZE, config), pieces(logits, config)
     assert len(words) == len(found) == 12
     for word in words:
         errors = [np.abs(box - bounds(word.polygon)).max() for box, _ in found]
         assert min(errors) <= 4
         assert found[np.argmin(errors)][1] == pytest.approx(word.score, abs=0.03)
+
+
+def test_seed_score_parts_words_that_a_weak_kernel_joins():
+    logits = np.full((2, 64, 128), -4, np.float32)
+    logits[0, 10:20, 10:50], logits[1, 13:17, 13:47] = 4, 4
+    logits[1, 13:17, 28:32] = 0.5
+    assert [len(pieces(logits, TestConfig(kernel_num=2, seed_score=score))) for score in (0.5, 0.7)] == [1, 2]
 
 
 def test_text_without_a_kernel_of_min_area_is_no_piece():

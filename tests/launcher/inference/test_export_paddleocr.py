@@ -38,7 +38,7 @@ def printed_settings(code):
 )
 def test_the_graph_gives_the_models_map_at_its_scale(command, exported, records, format, runtime, names):
     out = exported("paddle").rename("it's 导出")  # an export of the other kind, which has to go whole
-    overrides = ["test_cfg.min_score=0.6"]
+    overrides = ["test_cfg.min_score=0.6", "test_cfg.score_seeds=True"]
     code = command("export", RUN, out, "--for", "paddleocr", "--format", format, "--overwrite", "-o", *overrides).out
     assert set(os.listdir(out)) == {"paddleocr.json", *names}
     settings = printed_settings(code)
@@ -46,7 +46,7 @@ def test_the_graph_gives_the_models_map_at_its_scale(command, exported, records,
     assert settings["paddleocr"]["det_db_box_thresh"] == 0.6
     assert Path(settings["paddleocr"]["det_model_dir"]) == (out if format == "paddle" else out / "model.onnx")
 
-    model = load_model(RUN)
+    model = load_model(RUN, overrides=overrides)
     layer = as_paddleocr(model.runtime.build(), model.config, model.short_size)
     layer.eval()
     inputs = np.concatenate([to_input(records[index].image) for index in range(2)])
