@@ -100,12 +100,15 @@ class BesidePictures(Output):
     def _picture(self, source: Source) -> Path:
         """Where the picture has to be, under a name that fits on a line and that a reader will take for an image."""
         suffix = ".png" if source.page else source.path.suffix
-        name = self._names[source] + suffix
-        if not source.page and source.path.parent.resolve() == self._folder.resolve():
-            name = source.path.name
+        folder, name = self._folder, self._names[source] + suffix
+        if not source.page and self._stays_in(own := source.path.parent.resolve()):
+            folder, name = folder / own.relative_to(folder.resolve()), source.path.name
         name = re.sub(r"^\.|[\x00-\x1f\\]", lambda match: f"%{ord(match[0]):02X}", name)
         stem, suffix = os.path.splitext(name) if suffix.lower() in IMAGE_SUFFIXES else (name, ".jpg")
-        return self._folder / fitted_name(stem, suffix)
+        return folder / fitted_name(stem, suffix)
+
+    def _stays_in(self, folder: Path) -> bool:
+        return folder == self._folder.resolve()
 
     def _in_the_way(self, source: Source) -> ConfigError:
         target = self._picture(source)
@@ -142,10 +145,11 @@ class LabelMeFiles(BesidePictures):
         super().__init__(folder, names)
         self._kept, self._written = list[Path](), set[Path]()
         pictures = list(map(self._picture, names))
-        owners = {folded(picture.stem): picture for picture in pictures}
-        present = [folder / name for name in file_names(folder)] if os.path.isdir(folder) else []
+        owners = {folded(str(_labels_of(picture))): picture for picture in pictures}
+        folders = filter(os.path.isdir, dict.fromkeys(picture.parent for picture in pictures))
+        present = [one / name for one in folders for name in file_names(one)]
         for picture in [*pictures, *(path for path in present if path.suffix.lower() in IMAGE_SUFFIXES)]:
-            owner = owners.get(folded(picture.stem), picture)
+            owner = owners.get(folded(str(_labels_of(picture))), picture)
             if folded(owner.name) != folded(picture.name):
                 raise ConfigError(f"{picture} and {owner} would share {_labels_of(owner).name}. Rename one of them.")
 
@@ -175,11 +179,14 @@ class LabelMeFiles(BesidePictures):
                 "To predict an image again, delete its file."
             )
 
+    def _stays_in(self, folder: Path) -> bool:
+        return folder.is_relative_to(self._folder.resolve())  # the tools search subfolders, and so does training
+
     def _placed_before(self, prediction: Prediction) -> Path | None:
-        """If the folder is searched too, an earlier run's picture is an input now, and its source has another name."""
-        path, number = source = prediction.source
-        picture = self._folder / (f"{source.output_name(path.stem)}.png" if number else path.name)
-        if self._names[source] == source.output_name(path.stem) or not os.path.isfile(picture):
+        """If the folder is searched too, a page that an earlier run saved is an input now, and has taken its name."""
+        source = prediction.source
+        picture = self._folder / f"{source.output_name(source.path.stem)}.png"
+        if not source.page or self._names[source] == picture.stem or not os.path.isfile(picture):
             return None
         return picture if _shows(picture, prediction) else None
 

@@ -31,10 +31,10 @@ def labels(folder):
     return {path.relative_to(folder).as_posix(): json.loads(path.read_bytes()) for path in Path(folder).rglob("*.json")}
 
 
-@pytest.mark.parametrize("out", ["out", "scans"])
-def test_training_reads_back_each_polygon_on_its_picture(predict_json, model, scans, out):
+@pytest.mark.parametrize(("out", "nested"), [("out", "b.json"), ("scans", "more/b.json")])
+def test_training_reads_back_each_polygon_on_its_picture(predict_json, model, scans, out, nested):
     lines = predict_json(model, scans, "--format", "labelme", "--out", out)
-    assert set(labels(out)) == {"横.json", "b.json", "a_p0001.json", "a_p0002.json"}
+    assert set(labels(out)) == {"横.json", nested, "a_p0001.json", "a_p0002.json"}
     for name, content in labels(out).items():
         picture = read_image(Path(out, name).with_name(content["imagePath"]), upright=True)
         assert picture.shape[:2] == (content["imageHeight"], content["imageWidth"])
