@@ -10,7 +10,7 @@ from psenet.datasets.formats.labels import Format, Reading, gather, image_path
 from psenet.datasets.formats.text import read_start, read_text
 from psenet.datasets.records import Instance
 
-_START = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*\[')
+_START = re.compile(r'\s*(?:(?://|```).*\n\s*)?\{\s*"[^"]*"\s*:\s*\[')
 _has_points, _has_texts = has_key("points"), has_key("transcription", "illegibility")
 
 

@@ -224,8 +224,9 @@ def unknown_files(files: Sequence[File]) -> str:
     """Sentences for an error, about the files that a user may have meant."""
     empty, unknown = list[str](), list[str]()
     for file in files:
-        if file.name.lower().endswith(_SUFFIXES) and not _COMPANIONS.fullmatch(file.name):
-            (unknown if read_start(file).strip() else empty).append(file.place)
+        if image_stem(file.name) == file.name and not _COMPANIONS.fullmatch(file.name):
+            is_empty = file.name.lower().endswith(_SUFFIXES) and not read_start(file).strip()
+            (empty if is_empty else unknown).append(file.place)
     said = f" {some_names(empty)} {'are' if len(empty) > 1 else 'is'} empty or unreadable." * bool(empty)
     return said + f" No format fits {some_names(unknown)}." * bool(unknown)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 from psenet.datasets.files import File
 from psenet.datasets.formats.columns import Columns
@@ -33,7 +34,7 @@ _HEADER = re.compile(r'"?(x_?[01]?|x_?min|left)"?[,;\s]+"?(y_?[01]?|y_?min|top)\
 #: As in x1,y1,...,xn,yn,text and x,y,x,y,x,y,x,y,text.
 _HEADER_OF_POINTS = re.compile(r'"?x_?[01]?"?[,;\s]+"?y_?[01]?"?[,;\s]+"?(x|\.\.|…)', re.IGNORECASE)
 _BETWEEN_FIELDS = re.compile(r"""[,;\s"']+""")
-_STARTS_WITH_NUMBERS = re.compile(r'"?[-+]?[0-9.]+"?[,;\s]+"?[-+]?[0-9.]')
+_STARTS_WITH_NUMBERS = re.compile(r'"?[-+]?[0-9.]+([eE][-+]?[0-9]+)?"?[,;\s]+"?[-+]?[0-9.]')
 #: A transcription such as 1,000 or $12,500.50, which commas split into what look like coordinates.
 GROUPED_NUMBER = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -88,6 +89,12 @@ def header_of(file: File) -> Columns | None:
     return next(filter(None, map(Columns.of, lines)), None)
 
 
+def titles_of(file: File) -> list[str]:
+    """The lines that a spreadsheet has above its header."""
+    lines = list(takewhile(lambda line: not _STARTS_WITH_NUMBERS.match(line), first_lines(file)[:_LINES_BEFORE_HEADER]))
+    return next((lines[:position] for position, line in enumerate(lines) if Columns.of(line)), [])
+
+
 def _is_named_as_labels(file: File) -> bool:
     """As `gt_a.txt` and `a.jpg.txt` are, and `README.txt` is not."""
     return image_stem(named_image(file)) != os.path.splitext(file.name)[0]
@@ -107,10 +114,14 @@ def _has_labels_shape(lines: Sequence[str]) -> bool:
 def _words(parse: Parse, doubt: Doubt, by_header: bool, file: File) -> Iterator[Instance | Problem]:
     """A header holds over the format."""
     columns: Columns | None = None
+    titles = titles_of(file)
 
     def parse_line(whole: str) -> tuple[Instance | None, str | None]:
         nonlocal columns
         if not _STARTS_WITH_NUMBERS.match(line := whole.lstrip()):
+            if line in titles:
+                titles.remove(line)
+                return None, None
             if header := Columns.of(whole):
                 columns = header if by_header or not header.is_plain() else None
                 return None, None

@@ -12,7 +12,8 @@ from psenet.datasets.records import Instance
 
 #: Editors turn the tab into spaces, and a path may hold both spaces and brackets.
 _WORDS_START = re.compile(r'[\t ,;]"?\[\s*(\{|\]"?\s*$)', re.MULTILINE)
-_DOCUMENT_START = re.compile(r"\s*(\{|\[\s*[\[{\]])")
+#: Also under a comment or a code fence, so that the error is about that line.
+_DOCUMENT_START = re.compile(r"\s*((//|```).*\n\s*)?(\{|\[\s*[\[{\]])")
 
 
 def _recognises(file: File) -> bool:

@@ -3,7 +3,7 @@
 import re
 
 from psenet.datasets.formats.labels import IGNORED_TEXT, LabelError, to_polygon
-from psenet.datasets.formats.lines import line_format, numbers_and_rest, separator_of, split_fields
+from psenet.datasets.formats.lines import leading_numbers, line_format, numbers_and_rest, separator_of, split_fields
 from psenet.datasets.formats.text import unquote
 from psenet.datasets.records import Instance
 
@@ -11,7 +11,7 @@ from psenet.datasets.records import Instance
 def has_flag(line: str) -> bool:
     """The 1 of a text such as 1,000 is none. In a line of spaces, only quotes tell it from the 1 of `1 kg`."""
     fields = split_fields(line, maxsplit=9)
-    if len(fields) < 10 or fields[8].strip() not in ("0", "1"):
+    if len(fields) < 10 or leading_numbers(fields[8:9]) not in ([0], [1]):
         return False
     return fields[9].lstrip().startswith('"') or (
         bool(separator_of(line)) and not re.match(r"\s*[-+]?[0-9]", fields[9])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from psenet.datasets.files import File
 from psenet.datasets.formats.columns import Columns
 from psenet.datasets.formats.labels import Format, LabelError, Reading, gather, image_path
-from psenet.datasets.formats.lines import header_of
+from psenet.datasets.formats.lines import header_of, titles_of
 from psenet.datasets.formats.text import parse_lines
 from psenet.datasets.problems import Problem
 from psenet.datasets.records import Instance
@@ -17,14 +17,14 @@ def _recognises(file: File) -> bool:
 
 
 def _read(file: File) -> Reading:
-    columns, image = None, ""
+    columns, image, titles = None, "", titles_of(file)
     words, sizes = defaultdict[str, list[Instance | Problem]](list), dict[str, tuple[int, int] | None]()
 
     def parse(line: str) -> Instance | None:
         nonlocal columns, image
         image = ""
         if columns is None:
-            if not (columns := Columns.of(line)):
+            if not (columns := Columns.of(line)) and line.lstrip() not in titles:
                 raise LabelError("expected a header such as filename,xmin,ymin,xmax,ymax,text")
             return None
         row = columns.row(line)

@@ -31,7 +31,7 @@ def _polygon(shape: dict[str, Any]) -> Polygon:
     def numbers(*names: str) -> list[float]:
         return [number(shape.get(name), name) for name in names]
 
-    match shape.get("name"):
+    match plain(str(shape.get("name"))):
         case "rect":
             x, y, width, height = numbers("x", "y", "width", "height")
             return box(x, y, x + width, y + height)

@@ -8,9 +8,12 @@ equals is left to the user.
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from psenet.datasets.files import File, folded, folder_files, subfolders
+from psenet.datasets.formats.labels import image_stem
 from psenet.errors import DataError
 
 Kind = re.Pattern[str]
@@ -21,13 +24,15 @@ IMAGES = re.compile(r"(image|img|photo|picture|pic|scan|frame|jpe?g|png)s?|jpegi
 _SPLIT_WORD = re.compile(r"(train|test|val)(ing|id|idation)?(s|sets?|data|images?|imgs?|labels?|gts?)?")
 _ALSO_VALIDATION = {"dev", "eval", "evaluation"}
 _LEVELS_TO_MIRROR = 3
+#: Each of an export's many folders asks about all those beside it.
+_REMEMBERED = 2**14
 
 
 def split_of(names: Sequence[str]) -> str:
     """Train, val or test, by the last of the names that is named for one. Otherwise nothing."""
     for name in reversed(names):
         if splits := _splits(name) or ({"val"} if _ALSO_VALIDATION & set(_words(name)) else set()):
-            return splits.pop() if len(splits) == 1 else ""
+            return min(splits) if len(splits) == 1 else ""
     return ""
 
 
@@ -44,9 +49,10 @@ def is_named_as(kind: Kind, *folders: Path) -> bool:
     return any(kind.fullmatch(word) for folder in folders for word in _words(folder.name))
 
 
-def own_words(name: str) -> set[str]:
+@lru_cache(maxsize=_REMEMBERED)
+def own_words(name: str) -> frozenset[str]:
     """`day_2_labels` and `Day2Images` have the same."""
-    return {word for word in _words(name) if not (LABELS.fullmatch(word) or IMAGES.fullmatch(word))}
+    return frozenset(word for word in _words(name) if not (LABELS.fullmatch(word) or IMAGES.fullmatch(word)))
 
 
 def partners(path: Path, kind: Kind, fits: Callable[[Path], bool]) -> list[Path]:
@@ -55,18 +61,21 @@ def partners(path: Path, kind: Kind, fits: Callable[[Path], bool]) -> list[Path]
     folder = path if path.is_dir() else path.parent
     split, words = _splits(path.name) or _splits(folder.name), own_words(path.name)
     for ring in _rings(folder, kind):
-        found = [other for other in ring if _may_pair(split, _splits(other.name)) and fits(other)]
-        if found:
-            found = [other for other in found if split and _splits(other.name) == split] or found
-            return [other for other in found if set() < own_words(other.name) <= words] or found
+        ring = [other for other in ring if _may_pair(split, _splits(other.name))]
+        same_split = [other for other in ring if split and _splits(other.name) == split]
+        for group in (same_split, ring):
+            alike = (other for other in group if set() < own_words(other.name) <= words)
+            if found := list(filter(fits, alike)) or list(filter(fits, group)):
+                # Pascal VOC's masks have the names of its JPEGImages.
+                return [other for other in found if kind is IMAGES and is_named_as(kind, other)] or found
     return []
 
 
 def _rings(folder: Path, kind: Kind) -> Iterator[list[Path]]:
     """The folders around one, nearest first."""
-    inside, beside = children(folder), [other for other in children(folder.parent) if other != folder]
-    yield inside
+    yield (inside := children(folder))
     yield [other for holder in inside if is_named_as(kind, holder) for other in children(holder)]
+    beside = [other for other in children(folder.parent) if other.name != folder.name]
     yield [folder.parent, *beside]
     if is_named_as(LABELS, folder):  # annotations/instances_train.json beside images/train
         yield [other for holder in beside if is_named_as(kind, holder) for other in children(holder)]
@@ -84,14 +93,17 @@ def _rings(folder: Path, kind: Kind) -> Iterator[list[Path]]:
 def _below(folder: Path, names: Sequence[str]) -> list[Path]:
     if not names:
         return [folder]
-    same = (child for child in children(folder) if folded(child.name) == folded(names[0]))
+    wanted = folded(names[0])
+    same = (child for child in children(folder) if folded(child.name) == wanted)
     return [found for child in same for found in _below(child, names[1:])]
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\0-\x7f]+", name)]
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def _splits(name: str) -> set[str]:
     return {match[1] for word in _words(name) if (match := _SPLIT_WORD.fullmatch(word))}
 
@@ -100,12 +112,26 @@ def _may_pair(first: set[str], second: set[str]) -> bool:
     return not first or not second or first == second
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def children(folder: Path) -> list[Path]:
     """A search passes folders that are none of the user's business, such as lost+found."""
     try:
         return subfolders(folder)
     except DataError:
         return []
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def may_hold_images(folder: Path) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(entry.is_dir() or image_stem(entry.name) != entry.name for entry in entries)
+    return False
+
+
+def start_search() -> None:
+    """Folders may have changed since the last one."""
+    children.cache_clear()
+    may_hold_images.cache_clear()
 
 
 def readable_files(folder: Path) -> list[File]:

@@ -19,6 +19,7 @@ from psenet.datasets.sources.folders import (
     children,
     is_named_as,
     listed,
+    may_hold_images,
     names_other_split,
     own_words,
     partners,
@@ -120,7 +121,11 @@ def search(
         return ImageFinder(home)
 
     def around(fits: Callable[[Path], object]) -> list[Path]:
-        return partners(labels, IMAGES, lambda folder: bool(fits(folder)) and not _is_anothers(folder, home))
+        return partners(
+            labels,
+            IMAGES,
+            lambda folder: may_hold_images(folder) and bool(fits(folder)) and not _is_anothers(folder, home),
+        )
 
     found = around(lambda folder: _count(ImageFinder(folder), sample, format))
     if not found and last and _count(ImageFinder(last), sample, format):

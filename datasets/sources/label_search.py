@@ -27,7 +27,16 @@ from psenet.datasets.formats.detection import (
 from psenet.datasets.formats.labels import Format, ImageLabels, Reading, image_stem, named_image
 from psenet.datasets.formats.text import first_lines
 from psenet.datasets.problems import Problem
-from psenet.datasets.sources.folders import LABELS, children, is_named_as, listed, partners, readable_files, split_of
+from psenet.datasets.sources.folders import (
+    LABELS,
+    children,
+    is_named_as,
+    listed,
+    partners,
+    readable_files,
+    split_of,
+    start_search,
+)
 from psenet.datasets.sources.image_search import IMAGES_TO_SAMPLE, best_finder
 from psenet.errors import DataError
 
@@ -78,6 +87,7 @@ class FoundLabels:
 
 def labels_among(files: Sequence[File], path: Path, name: str | None, setting: str) -> FoundLabels:
     """All that `files`, which are those at `path`, hold. `setting` is how the user gives the format's `name`."""
+    start_search()
     files, warnings = without_results(files)
     format, chosen = choose_labels(files, name, str(path), setting)
     place = Path(chosen[0].place) if chosen and not format.per_image else path
@@ -91,6 +101,7 @@ def find_labels(path: Path, name: str | None, split: str, key: str, setting: str
     if not path.is_dir():
         found = labels_among([File.at(path)], path, name, setting)
         return _of_split(_divided(found.sets), split, path, key)
+    start_search()
     named = named_format(name, setting) if name else None
     listings = dict(_walk(path, _SEARCH_DEPTH, set()))
     sets = _label_sets(listings, path, named)
@@ -194,6 +205,8 @@ def _of_split(sets: Sequence[LabelSet], wanted: str, path: Path, key: str) -> Fo
         return FoundLabels(sets)
     rest = by_split.pop("", [])
     if (split := "val" if wanted == "test" and "test" not in by_split else wanted) not in by_split:
+        if direct := [one for one in sets if not one.split and one.folder == path]:
+            return FoundLabels(direct)
         raise DataError(
             f"{key}: {path} has the splits {' and '.join(by_split)}, and none for {wanted}. "
             f"Give the labels of one, or set {key}.split:{listed(dict.fromkeys(one.path for one in sets))}"

@@ -79,7 +79,7 @@ class LabelledImages(Records):
         if self.split:
             places = dict.fromkeys(place for group in self.other_splits.values() for place in group)
             others = some_names([place for place in places if place != self.labels])
-            line += f": the {self.split} split{f', without {others}' * bool(others)}"
+            line += f": the {self.split} split{f' (others: {others})' * bool(others)}"
         if blank := self._summary.get("blank"):
             line += f" ({blank:,} with no label file, and so no words)"
         unlabelled = "with no labels" + " in this split" * bool(self.split)

@@ -135,6 +135,9 @@ def test_a_price_is_a_text_where_the_other_lines_have_one_and_a_broken_line_is_s
         f"text,x1,y1,x2,y2,x3,y3,x4,y4\nA,{QUAD}",
         "x1,x2,x3,x4,y1,y2,y3,y4,text\n20,60,60,20,10,10,30,30,A",
         f"sep=;\n{QUAD.replace(',', ';')};A",
+        "Shop signs\n\nx,y,width,height,text\n20,10,40,20,A",
+        "Shop signs\nfile,x,y,width,height,text\na.png,20,10,40,20,A",
+        "2e1,1e1,60,10,60,30,20,30,A",
         "image,w,h,left,top,transcription\na.png,40,20,20,10,A",
     ],
 )
@@ -154,6 +157,7 @@ MARKS = [
     (coco({"bbox": [20, 10, 40, 20], "iscrowd": "1"}), True, ""),
     (coco({"bbox": [20, 10, 40, 20], "attributes": {"text": "###"}}), True, "###"),
     (("a.txt", f'{QUAD},1,"OP#N"'), True, "OP#N"),
+    (("a.txt", f'{QUAD},"1.0","OPEN"'), True, "OPEN"),
     (("a.txt", f'{QUAD},0,"2020"'), False, "2020"),
     (cvat(f'<box label="text" {SIDES}><attribute name="illegible">true</attribute></box>'), True, ""),
     (studio({"x": 10, "y": 20, "width": 20, "height": 40, "rectanglelabels": ["Illegible"]}), True, ""),

@@ -75,7 +75,7 @@ def test_each_folder_keeps_its_own_images_though_they_reuse_names(export, names)
     assert (records.format, said(records)) == (format, "")
     if names[0] == "train":
         assert [pairs(records), pairs(open_path(split="val"))] == wanted
-        assert "the train split, without " in records.describe()
+        assert "the train split (others: " in records.describe()
     else:
         assert pairs(records) == wanted[0] | wanted[1]
         assert all(Path(records.entry(number).file).is_file() for number in range(2))
@@ -90,9 +90,23 @@ def test_splits_that_the_labels_name_are_kept_apart():
         write_image(Path(f"voc/JPEGImages/{stem}.png"))
         write(f"voc/Annotations/{stem}.xml", "<annotation/>")
         write(f"voc/ImageSets/Main/{subset.lower()}.txt", stem)
+        write_image(Path(f"voc/SegmentationClass/{stem}.png"))
     for path, names in (("set", ["Train/a.png", "Validation/a.png"]), ("voc", ["a.png", "b.png"])):
         splits = [open_path(path, split=split) for split in ("train", "val")]
         assert [record.name for records in splits for record in records] == names
+
+
+def test_a_folder_of_labels_serves_any_split_whatever_lies_below_it():
+    write_set(write_set(Path("set"), 2) / "test", 1)
+    records = open_path(split="val")
+    assert (len(records), "test/gt_0.txt" in said(records).replace("\\", "/")) == (2, True)
+
+
+def test_a_file_of_no_known_kind_is_named():
+    write_image(Path("set/a.png"))
+    write("set/words.xlsx", b"PK")
+    with pytest.raises(DataError, match=r"No format fits set.words\.xlsx"):
+        open_path()
 
 
 def test_the_format_is_chosen_over_all_folders():
