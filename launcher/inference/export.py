@@ -226,4 +226,18 @@ def _trace(network: Eager, format: str, folder: Path, log: Path, for_paddleocr: 
         import paddle2onnx
 
         # Given a file to write, it would also run an optimiser that installs packages.
-        Path(ONNX_GRAPH).write_bytes(paddle2onnx.export(PADDLE_GRAPH, PADDLE_WEIGHTS, opset_version=_OPSET))
+        graph = paddle2onnx.export(PADDLE_GRAPH, PADDLE_WEIGHTS, opset_version=_OPSET)
+        Path(ONNX_GRAPH).write_bytes(_without_unused_constants(graph) if for_paddleocr else graph)
+
+
+def _without_unused_constants(graph: bytes) -> bytes:
+    """ONNX Runtime warns of each one, and PaddleOCR shows its warnings."""
+    import onnx
+
+    model = onnx.load_from_string(graph)
+    nodes = model.graph.node
+    used = {name for node in nodes for name in node.input}
+    for index in reversed(range(len(nodes))):
+        if nodes[index].op_type == "Constant" and nodes[index].output[0] not in used:
+            del nodes[index]
+    return model.SerializeToString()
