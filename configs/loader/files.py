@@ -116,7 +116,7 @@ class _Stage:
             values = MMConfig.fromfile(str(copy), lazy_import=False).to_dict()
         except Exception as error:
             place = self.place_of(error) or path
-            raise ConfigError(f"{place}: {type(error).__name__}: {error}. Mend the config there.") from None
+            raise ConfigError(f"{place}: {type(error).__name__}: {error}. Fix the config there.") from None
         return Draft(self.without_variables(plain_copy(values)), str(path), self.places)
 
     def follow_families(self, draft: Draft) -> None:
@@ -160,7 +160,7 @@ class _Stage:
             tree = ast.parse(re.sub(r"\{\{\s*\$.*?\}\}", "0", text))  # mmengine's {{$VARIABLE:default}}
         except (SyntaxError, ValueError) as error:
             line, reason = getattr(error, "lineno", 1), getattr(error, "msg", error)
-            raise ConfigError(f"{path}:{line}: this is not valid Python: {reason}. Mend the line.") from None
+            raise ConfigError(f"{path}:{line}: this is not valid Python: {reason}. Fix the line.") from None
         lines = text.split("\n")
         assignments = [node for node in tree.body if isinstance(node, ast.Assign)]
         for node in assignments:
@@ -188,7 +188,7 @@ class _Stage:
         except yaml.YAMLError as error:
             mark, reason = getattr(error, "problem_mark", None), getattr(error, "problem", error)
             line = mark.line + 1 if mark else 1
-            raise ConfigError(f"{path}:{line}: this is not valid YAML: {reason}. Mend the line.") from None
+            raise ConfigError(f"{path}:{line}: this is not valid YAML: {reason}. Fix the line.") from None
         if not isinstance(values, dict):
             raise ConfigError(f"{path}:1: found {values!r}. Write the sections {', '.join(SECTIONS)}.")
         places = {key: f"{path}:{line}" for key, line in _yaml_keys(tree, "")}

@@ -96,7 +96,7 @@ def _allow_skipping(report: SplitReport) -> None:
     count = len({problem.record(per_image) for problem in bad})
     total = max(report.images, count)
     if too_many(count, total) or not report.images:
-        message = f"{bad_share(count, total)}, which is too many to skip. Mend them."
+        message = f"{bad_share(count, total)}, which is too many to skip. Fix them."
         report.problems.append(Problem(report.key, None, message))
     else:
         report.problems = [replace(problem, fatal=False) for problem in report.problems]

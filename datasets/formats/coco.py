@@ -62,7 +62,7 @@ def join(
         if image_id in words:
             words[image_id].append(parsed)
         else:
-            message = f"{names[1]}[{key}]: no image has the id {shown(image_id)}. Mend or remove it."
+            message = f"{names[1]}[{key}]: no image has the id {shown(image_id)}. Fix or remove it."
             yield Problem(file.place, None, message)
     for image_id, (path, facts) in by_id.items():
         size = stated_size(facts.get("width"), facts.get("height"))

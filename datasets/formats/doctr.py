@@ -28,7 +28,7 @@ def _words(polygons: Any, name: str, file: File) -> Iterator[Instance | Problem]
         if isinstance(listed, list):
             yield from parse_each(listed, partial(_parse_word, category), place, file)
         else:
-            yield Problem(file.place, None, f"{place}: expected a list, found {shown(listed)}. Mend or remove it.")
+            yield Problem(file.place, None, f"{place}: expected a list, found {shown(listed)}. Fix or remove it.")
 
 
 def _parse_word(category: str, points: Any) -> Instance:

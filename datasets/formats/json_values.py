@@ -103,7 +103,7 @@ def parse_each(
         try:
             yield parse(item)
         except LabelError as error:
-            yield Problem(file.place, line, f"{name}[{position}]: {error}. Mend or remove it.")
+            yield Problem(file.place, line, f"{name}[{position}]: {error}. Fix or remove it.")
 
 
 def descend(
@@ -114,7 +114,7 @@ def descend(
     try:
         items = member(holder, keys[0], list)
     except LabelError as error:
-        yield Problem(file.place, None, f"{name}: {error}. Mend or remove it.")
+        yield Problem(file.place, None, f"{name}: {error}. Fix or remove it.")
         return
     if len(keys) == 1:
         yield from parse_each(items, parse, name, file)

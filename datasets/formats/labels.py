@@ -87,7 +87,7 @@ class Format:
                 for entry in self.read(file):
                     yield complete(entry) if complete and isinstance(entry, ImageLabels) else entry
             except LabelError as error:
-                yield Problem(file.place, error.line, f"{error}. Mend the file.")
+                yield Problem(file.place, error.line, f"{error}. Fix the file.")
             except DataError as error:
                 yield Problem(file.place, None, str(error).removeprefix(f"{file.place}: "))
 

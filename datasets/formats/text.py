@@ -73,7 +73,7 @@ def parse_lines(file: File, parse: Callable[[str], T], keep_tabs: bool = False) 
                 if (line := tidy(whole)) and not _SEPARATOR_HINT.fullmatch(line):
                     yield number, parse("\t" * keep_tabs * (len(whole) - len(whole.lstrip("\t"))) + line)
             except LabelError as error:
-                yield Problem(file.place, number, f"{error} in {shown(line)}. Mend or remove the line.")
+                yield Problem(file.place, number, f"{error} in {shown(line)}. Fix or remove the line.")
 
 
 def unquote(field: str) -> str:

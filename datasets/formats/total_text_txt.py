@@ -37,7 +37,7 @@ def _words(file: File) -> Iterator[Instance | Problem]:
         try:
             yield _parse(" ".join(lines), number)
         except LabelError as error:
-            yield Problem(file.place, number, f"{error} in {shown(' '.join(lines))}. Mend or remove the record.")
+            yield Problem(file.place, number, f"{error} in {shown(' '.join(lines))}. Fix or remove the record.")
 
 
 def _parse(record: str, line: int) -> Instance:

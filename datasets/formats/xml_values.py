@@ -79,4 +79,4 @@ def parse_elements(elements: Iterable[Element], parse: Callable[[Element], T], f
         try:
             yield parse(element)
         except LabelError as error:
-            yield Problem(file.place, element.line, f"<{element.tag}>: {error}. Mend or remove it.")
+            yield Problem(file.place, element.line, f"<{element.tag}>: {error}. Fix or remove it.")

@@ -45,7 +45,7 @@ def open_custom(source: Source, key: str) -> Records:
     except Exception as error:
         raise DataError(
             f"{key}: building {source.type} from {arguments} raised {describe_exception(error)}. "
-            "Mend the class or its keys."
+            "Fix the class or its keys."
         ) from error
 
 

@@ -75,7 +75,7 @@ class Labels(NamedTuple):
         return _name(data[_COUNTS.size : _COUNTS.size + _COUNTS.unpack_from(data)[0]])
 
     def essence(self) -> bytes:
-        """What training sees. Transcriptions are left out, so mending one does not change a fingerprint."""
+        """What training sees. Transcriptions are left out, so fixing one does not change a fingerprint."""
         shape = [(len(word.polygon), bool(word.ignore)) for word in self.instances]
         return f"{self.name}\0{shape}".encode(errors="surrogateescape") + _points(self.instances)
 

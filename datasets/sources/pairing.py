@@ -121,7 +121,7 @@ def embedded_image(format: Format, file: str) -> bytes:
     try:
         return format.read_image(File.at(file))
     except LabelError as error:
-        raise DataError(f"{file}: {error}. Mend the file, or put the image beside it.") from None
+        raise DataError(f"{file}: {error}. Fix the file, or put the image beside it.") from None
 
 
 def _with_its_image(labels: ImageLabels, part: Part) -> Reading:

@@ -150,7 +150,7 @@ class Snapshot:
             return live
         _log.warning(
             f"The labels of {key} have changed: {_differences(self._before.labelled(source, key, verify=True), live)}. "
-            "The run keeps those that it stored. To take up the new ones, resume with --reload-data."
+            "The run keeps those that it stored. To use the new ones, resume with --reload-data."
         )
         return self._with_images(source, key)
 

@@ -1,4 +1,4 @@
-"""List every problem in a data set, with counts and text sizes."""
+"""Check labels and images before training, and list every problem."""
 
 import argparse
 import contextlib
@@ -21,9 +21,9 @@ _PLACES_TO_SHOW = 5
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_source(parser)
-    add("--val", metavar="PATH", help="check these labels too, and look for their images among the training images")
-    add("--draw", metavar="DIR", type=options.path, help="save augmented samples with their polygons and kernels")
-    add("--samples", metavar="N", type=int, default=16, help="how many to draw; default: 16")
+    add("--val", metavar="PATH", help="validation labels to check too, and to compare with the training images")
+    add("--draw", metavar="DIR", type=options.path, help="save pictures of the labels, and of what training sees")
+    add("--samples", metavar="N", type=int, default=16, help="how many pictures to save; default: 16")
     add("--all", action="store_true", help=f"list every problem; default: the first {_PLACES_TO_SHOW} of each kind")
     options.add_json(parser)
 
@@ -103,7 +103,7 @@ def _print_text(reports: "list[SplitReport]", limit: int | None) -> None:
             own, scaled = (" / ".join(map(str, summary[key])) for key in ("text_height", "scaled_text_height"))
             show(f"  text height (5% / median / 95%): {own} pixels, or {scaled} at short_size={report.short_size}")
     errors = sum(problem.fatal for problem in problems)
-    verdict = "Mend the errors before training." if errors else "Nothing here stops training."
+    verdict = "Fix the errors before training." if errors else "Nothing here stops training."
     show(f"Errors: {errors:,}. Warnings: {len(problems) - errors:,}. {verdict}")
 
 

@@ -1,4 +1,4 @@
-"""Write a data set, images included, in another tool's format."""
+"""Convert a data set to another tool's format, images included."""
 
 import argparse
 from typing import TYPE_CHECKING
@@ -23,8 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("out", metavar="OUT", type=options.path, help="the folder to write")
     add("--to", required=True, choices=FORMATS, type=str.lower, help="the format to write")
     add("--val", metavar="PATH", help="convert these labels too, as the validation split")
-    add("--split", choices=("train", "val", "test"), help="only this one; default: each that there is")
-    add("--overwrite", action="store_true", help="replace files of the same names, and an earlier conversion")
+    add("--split", choices=("train", "val", "test"), help="convert only this split; default: all of them")
+    add("--overwrite", action="store_true", help="replace an earlier conversion, and files with the same names")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Check that this machine can train, and say what to do where it cannot."""
+"""Check that this machine can train, and say how to fix any problem."""
 
 import argparse
 

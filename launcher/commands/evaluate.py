@@ -1,4 +1,4 @@
-"""Measure a model's precision, recall and hmean on labelled images."""
+"""Measure a model's precision, recall and hmean (F1) on labelled images."""
 
 import argparse
 import contextlib
@@ -28,17 +28,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_model(parser)
     source = parser.add_mutually_exclusive_group().add_argument
-    source("--data", metavar="PATH", help="the labels to score against, in place of the config's")
-    source("--split", choices=("val", "test"), help="which of the config's; default: test, or with --sweep val")
+    source("--data", metavar="PATH", help="the labels to evaluate on; default: those in the model's config")
+    source(
+        "--split", choices=("val", "test"), help="the config's split to evaluate on; default: test, or val with --sweep"
+    )
     options.add_label_options(parser)
     options.add_protocol(parser, default=None)
     options.add_short_size(parser)
     add(
         "--sweep",
         action="store_true",
-        help="try other min_score and min_area (or DBNet's unclip_ratio), and show the best",
+        help="find the best thresholds: min_score, and min_area or DBNet's unclip_ratio",
     )
-    add("--store", action="store_true", help="with --sweep: keep the best with the run; not from its test split")
+    add(
+        "--store",
+        action="store_true",
+        help="with --sweep: save the best thresholds in the run folder; not allowed on the test split",
+    )
     options.add_nprocs(parser)
     options.add_device(parser)
     options.add_overrides(parser)

@@ -1,4 +1,4 @@
-"""Write a model for Paddle Inference or ONNX Runtime, with its settings, and check it against the original."""
+"""Export a model for Paddle Inference, ONNX Runtime, PaddleOCR or RapidOCR."""
 
 import argparse
 
@@ -10,8 +10,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_model(parser)
     add("out", metavar="OUT_DIR", type=options.path, help="a new or empty folder")
-    add("--format", choices=("paddle", "onnx"), default="paddle", help="default: paddle")
-    add("--for", dest="target", choices=("paddleocr",), help="as a detector for PaddleOCR, or with onnx for RapidOCR")
+    add("--format", choices=("paddle", "onnx"), default="paddle", help="the file format; default: paddle")
+    add(
+        "--for",
+        dest="target",
+        choices=("paddleocr",),
+        help="make a detector for PaddleOCR, or with --format onnx for RapidOCR",
+    )
     add("--overwrite", action="store_true", help="replace an export that is already there")
     options.add_overrides(parser)
 

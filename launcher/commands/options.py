@@ -21,7 +21,7 @@ def path(text: str) -> Path:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", type=path, help="builtin, a run or export folder, or a .pdparams file"
+        "model", metavar="MODEL", type=path, help="'builtin', a run folder, an export folder, or a .pdparams file"
     )
     parser.add_argument("--config", metavar="CONFIG", help="the model's config; default: the one saved with it")
 
@@ -31,18 +31,22 @@ def add_short_size(parser: argparse.ArgumentParser) -> None:
         "--short-size",
         metavar="PIXELS",
         type=lambda text: int(text) if text.isdecimal() else text,
-        help="scale each image's short side to this; 'native' keeps it, and 'auto' picks one for each image; "
-        "default: the model's",
+        help="resize each image's short side to this; 'native' keeps the size, and 'auto' chooses one for each image; "
+        "default: the model's own setting",
     )
 
 
 def add_label_options(
-    parser: argparse.ArgumentParser, images_help: str = "the images' folder, where detection is not enough"
+    parser: argparse.ArgumentParser, images_help: str = "the folder with the images; default: found automatically"
 ) -> None:
-    parser.add_argument("--format", metavar="NAME", help="the labels' format, where detection is not enough")
+    parser.add_argument("--format", metavar="NAME", help="the label format, such as labelme or coco; default: detected")
     parser.add_argument("--images", metavar="DIR", help=images_help)
     parser.add_argument(
-        "--categories", metavar="NAME", nargs="+", action="extend", help="the categories that are text; default: all"
+        "--categories",
+        metavar="NAME",
+        nargs="+",
+        action="extend",
+        help="the label categories that count as text; default: all",
     )
 
 
@@ -61,7 +65,10 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 def add_nprocs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--nprocs", metavar="N", type=int, help="how many ranks; default: one for each visible device, or 1 on the CPU"
+        "--nprocs",
+        metavar="N",
+        type=int,
+        help="how many processes (ranks) to run on this machine; default: one for each GPU, or 1 on a CPU",
     )
 
 
@@ -69,22 +76,31 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         default="auto",
-        help="auto, cpu, gpu, xpu, or a Paddle plug-in's such as npu; auto prefers any to the CPU",
+        help="cpu, gpu, xpu, or a Paddle plug-in device such as npu; default: auto, a device if there is one",
     )
 
 
 def add_protocol(parser: argparse.ArgumentParser, default: str | None = "iou") -> None:
-    meaning = f"iou is ICDAR 2015's, and deteval is Total-Text's; default: {default or 'test_cfg.protocol'}"
-    parser.add_argument("--protocol", choices=("iou", "deteval"), default=default, help=meaning)
+    meaning = "how to match detections to labels: iou as in ICDAR 2015, or deteval as in Total-Text"
+    parser.add_argument(
+        "--protocol",
+        choices=("iou", "deteval"),
+        default=default,
+        help=f"{meaning}; default: {default or 'test_cfg.protocol'}",
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, and nothing else, to standard output")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON; all else goes to standard error")
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="PATH|CONFIG", help="a folder, a label file, a pack, a config or a recipe")
-    parser.add_argument("--data", metavar="PATH", help="with a CONFIG: these labels, in place of its training data")
+    parser.add_argument(
+        "source",
+        metavar="PATH|CONFIG",
+        help="labels (a folder, a file or an .lmdb pack), or a config or recipe that names them",
+    )
+    parser.add_argument("--data", metavar="PATH", help="with a CONFIG: use these labels instead of its training data")
     add_label_options(parser)
     add_overrides(parser)
 

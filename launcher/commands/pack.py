@@ -1,4 +1,4 @@
-"""Write a data set to one LMDB file, which opens at once and is easy to copy."""
+"""Pack a data set into one LMDB file, which opens quickly and is easy to copy."""
 
 import argparse
 
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser)
     add = parser.add_argument
     add("out", metavar="OUT.lmdb", type=options.path, help="the file to write")
-    add("--split", choices=("train", "val", "test"), default="train", help="with a CONFIG: which; default: train")
+    add("--split", choices=("train", "val", "test"), default="train", help="the split to pack; default: train")
     add("--overwrite", action="store_true", help="replace a pack that is already there")
 
 

@@ -30,20 +30,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--out",
         metavar="DIR",
         type=options.path,
-        help=f"where to write; default with --draw or --format: {_DEFAULT_OUT}",
+        help=f"the folder for result files; default with --draw or --format: {_DEFAULT_OUT}",
     )
     add(
         "--format",
         choices=("icdar", "labelme", "ppocrlabel"),
-        help="icdar (the default): res_<image>.txt files. To correct and train on: labelme, a JSON file beside each "
-        "image, for LabelMe and X-AnyLabeling; ppocrlabel, a Label.txt",
+        help="icdar writes res_<image>.txt files; labelme and ppocrlabel write labels that you can correct in "
+        "LabelMe, X-AnyLabeling or PPOCRLabel, and train on; default: icdar",
     )
-    add("--lines", action="store_true", help="join words into lines in reading order, and give those")
-    add("--crops", metavar="DIR", type=options.path, help="save each word or line upright there, for a recogniser")
+    add("--lines", action="store_true", help="give lines of text in reading order, instead of words")
+    add(
+        "--crops",
+        metavar="DIR",
+        type=options.path,
+        help="save an upright picture of each word or line, for a recogniser",
+    )
     add("--draw", action="store_true", help="also save each image with its polygons drawn")
     options.add_short_size(parser)
-    add("--dpi", type=int, help="the resolution at which a PDF's pages are drawn; default: 200")
-    add("--exif", choices=("apply", "ignore"), default="apply", help="default: turn images as a viewer does")
+    add("--dpi", type=int, help="the resolution to render PDF pages at; default: 200")
+    add(
+        "--exif",
+        choices=("apply", "ignore"),
+        default="apply",
+        help="whether to rotate photos by their EXIF orientation, as a viewer does; default: apply",
+    )
     options.add_device(parser)
     options.add_overrides(parser)
     options.add_json(parser)

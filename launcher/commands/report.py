@@ -1,4 +1,4 @@
-"""Write one HTML page about a run, or one that compares several."""
+"""Write an HTML page with a run's curves and mistakes, or one that compares runs."""
 
 import argparse
 from pathlib import Path
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--out",
         metavar="FILE",
         type=options.path,
-        help="default: report.html in the run folder, or in the working folder for several runs",
+        help="the file to write; default: report.html in the run folder, or for several runs in the working folder",
     )
 
 

@@ -12,11 +12,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "results", metavar="RESULTS", type=options.path, help="a folder or zip of res_<image>.txt files"
     )
     parser.add_argument(
-        "ground_truth", metavar="GROUND_TRUTH", type=options.path, help="labels, as a folder, a zip, a file or a pack"
+        "ground_truth",
+        metavar="GROUND_TRUTH",
+        type=options.path,
+        help="the true labels: a folder, a zip, a file or a pack",
     )
     options.add_protocol(parser)
     options.add_label_options(
-        parser, images_help="the images' folder, for their real names and sizes; YOLO labels need them"
+        parser, images_help="the folder with the images; needed only for YOLO labels and Label Studio's uploads"
     )
     options.add_json(parser)
 

@@ -11,27 +11,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "config",
         metavar="CONFIG",
         nargs="?",
-        help="a .py or .yaml file, or a bundled recipe's name; --resume DIR needs none",
+        help="a .py or .yaml file, or a recipe such as finetune or quickstart; not needed with --resume DIR",
     )
     options.add_nprocs(parser)
     options.add_device(parser)
-    add("--checkpoint", metavar="DIR", help="where to save; default: checkpoints/<config name>")
+    add("--checkpoint", metavar="DIR", help="the run folder to save in; default: checkpoints/<config name>")
     add(
         "--resume",
         metavar="DIR",
         nargs="?",
         const=True,
         default=False,
-        help="continue from DIR, and save there unless --checkpoint is given; "
-        "without DIR, continue in the save folder, or start if it has no checkpoint",
+        help="continue the run in DIR, and save there unless --checkpoint is given; "
+        "without DIR, continue in the run folder, or start a new run if it has no checkpoint",
     )
     add(
         "--reload-data",
         action="store_true",
-        help="at a resume, take up the labels as they are now, in place of those that the run stored",
+        help="with --resume: read the label files again, instead of the copy that the run stored",
     )
-    add("--overwrite", action="store_true", help="delete a run that is already in the save folder")
-    add("--data", metavar="PATH", help="train on these labels, and drop the config's own val and test sets")
+    add("--overwrite", action="store_true", help="delete the run that is in the run folder, and start again")
+    add("--data", metavar="PATH", help="train on these labels; the config's own train, val and test data are not used")
     add("--val", metavar="PATH", help="validate on these labels")
     options.add_label_options(parser)
     options.add_overrides(parser)
@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--stop-after",
         metavar="STEP",
         type=int,
-        help="save and stop at this step, leaving the schedule as it is",
+        help="save and stop at this step; --resume continues from it",
     )
     add("--time-limit", metavar="TIME", help="save and stop within this time, such as 90m or 1h30m")
     add(
@@ -47,26 +47,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=int,
         default=3,
-        help="restarts since the last saved progress; default: 3",
+        help="how often to restart after a failure, counted from the last new checkpoint; default: 3",
     )
     add(
         "--stall-timeout",
         metavar="SECONDS",
         type=float,
         default=900,
-        help="end an attempt in which no rank makes progress for this long; default: 900, and 0 for never",
+        help="restart if no process makes progress for this long; 0 turns this off; default: 900",
     )
     add = parser.add_argument_group(
         "several machines", "Under srun or Paddle's launcher, leave these out."
     ).add_argument
     add("--nnodes", metavar="N", type=int, help="how many machines run this command")
-    add("--node-rank", metavar="R", type=int, help="which of them this one is, from 0")
-    add("--master", metavar="HOST:PORT", help="node 0's name or address, and a free port there")
+    add("--node-rank", metavar="R", type=int, help="this machine's number, from 0")
+    add("--master", metavar="HOST:PORT", help="the name or address of machine 0, and a free port on it")
     add(
         "--node-timeout",
         metavar="SECONDS",
         type=float,
-        help="how long to wait for a missing node; default: 300, or 30 more than --stall-timeout if that is less",
+        help="how long to wait for a missing machine; default: 300, or --stall-timeout plus 30 if that is less",
     )
 
 

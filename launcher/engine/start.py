@@ -325,7 +325,7 @@ def announce_resume(job: Job, changes: Changes) -> None:
         notices.append(
             f"Resuming after step {start.step}, in epoch {start.epoch + 1} of {options.epoch}, "
             f"{start.share_of(options.epoch):.1%} through the schedule, "
-            f"at a rate of {learning_rate(options, start):.3g}."
+            f"at a learning rate of {learning_rate(options, start):.3g}."
         )
     if changed:
         notices.append(f"Changed since the checkpoint: {'; '.join(changed)}.")

@@ -65,7 +65,7 @@ def test_every_broken_line_is_reported_and_the_rest_are_read():
     assert [text for _, _, text in words] == ["OK"]
     assert [problem.line for problem in problems] == [1, 4, 5, 6]
     assert str(problems[0]) == (
-        "labels/gt_a.txt:1: expected 8 coordinates, found 7 in '10,20,90,20,90,40,10,EXIT'. Mend or remove the line."
+        "labels/gt_a.txt:1: expected 8 coordinates, found 7 in '10,20,90,20,90,40,10,EXIT'. Fix or remove the line."
     )
 
 
