@@ -2,6 +2,7 @@
 
 import argparse
 
+from psenet.errors import ConfigError
 from psenet.launcher.commands import options
 from psenet.launcher.commands.output import notify, show
 
@@ -17,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("paddleocr",),
         help="make a detector for PaddleOCR, or with --format onnx for RapidOCR",
     )
+    add("--short-size", metavar="PIXELS", type=int, help="with --for: scale each image's short side to this")
     add("--overwrite", action="store_true", help="replace an export that is already there")
     options.add_overrides(parser)
 
@@ -25,12 +27,17 @@ def run(arguments: argparse.Namespace) -> None:
     from psenet.launcher.inference.export import CHECKED_SIZES, export_for_paddleocr, export_model
     from psenet.launcher.inference.export_paddleocr import as_code
     from psenet.launcher.inference.loading import load_model
+    from psenet.models.preprocess import GRID
 
-    out = arguments.out
+    out, short_size = arguments.out, arguments.short_size
+    if short_size is not None and not arguments.target:
+        raise ConfigError("--short-size goes with --for. Give it to predict, or edit the export's export.json.")
+    if short_size is not None and short_size < GRID:
+        raise ConfigError(f"--short-size is {short_size}. Set it to {GRID} pixels or more.")
     model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides)
     notify(f"Exporting {model.source}.")
     if arguments.target:
-        settings = export_for_paddleocr(model, out, arguments.format, arguments.overwrite)
+        settings = export_for_paddleocr(model, out, arguments.format, arguments.overwrite, short_size)
         notify(f"Wrote {out}. It needs these settings:")
         show(as_code(settings))
         return

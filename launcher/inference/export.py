@@ -64,17 +64,20 @@ def export_model(model: Model, out: Path, format: str, overwrite: bool = False) 
         return compare(eager, load_model(new).predictor(placement).network)
 
 
-def export_for_paddleocr(model: Model, out: Path, format: str, overwrite: bool = False) -> Settings:
+def export_for_paddleocr(
+    model: Model, out: Path, format: str, overwrite: bool = False, short_size: int | None = None
+) -> Settings:
     """Writes a graph that PaddleOCR and RapidOCR take for a DB detector. Returns the settings that they need."""
+    size = short_size or model.short_size
     with _staging(model, out, format, overwrite) as (network, new):
         placement = model.place("cpu")
         eager = open_in_float32(network, placement)
-        wrap = partial(as_paddleocr, config=model.config, short_size=model.short_size)
+        wrap = partial(as_paddleocr, config=model.config, short_size=size)
         write_graph(network, format, new, wrap)
         paths = [new / name for name in PADDLEOCR_LAYOUTS[format]]
         runtime = Onnx(*paths) if format == "onnx" else PaddleInference(*paths)
         compare_maps(_wrapped(eager, wrap), runtime.open(placement))
-        settings = settings_for(model.config, model.short_size, format, out)
+        settings = settings_for(model.config, size, format, out)
         write_settings(new, settings)
         return settings
 

@@ -39,7 +39,8 @@ def printed_settings(code):
 def test_the_graph_gives_the_models_map_at_its_scale(command, exported, records, format, runtime, names):
     out = exported("paddle").rename("it's 导出")  # an export of the other kind, which has to go whole
     overrides = ["test_cfg.min_score=0.6", "test_cfg.score_seeds=True"]
-    code = command("export", RUN, out, "--for", "paddleocr", "--format", format, "--overwrite", "-o", *overrides).out
+    options = ["--for", "paddleocr", "--format", format, "--short-size", 96, "--overwrite"]
+    code = command("export", RUN, out, *options, "-o", *overrides).out
     assert set(os.listdir(out)) == {"paddleocr.json", *names}
     settings = printed_settings(code)
     assert json.loads((out / "paddleocr.json").read_text()) == {"format_version": 1, **settings}
@@ -47,15 +48,20 @@ def test_the_graph_gives_the_models_map_at_its_scale(command, exported, records,
     assert Path(settings["paddleocr"]["det_model_dir"]) == (out if format == "paddle" else out / "model.onnx")
 
     model = load_model(RUN, overrides=overrides)
-    layer = as_paddleocr(model.runtime.build(), model.config, model.short_size)
+    layer = as_paddleocr(model.runtime.build(), model.config, 96)
     layer.eval()
     inputs = np.concatenate([to_input(records[index].image) for index in range(2)])
     found = runtime(*(out / name for name in names)).open(model.place("cpu"))(inputs)
-    assert found.shape == (2, 1, model.short_size, model.short_size)
+    assert found.shape == (2, 1, 96, 96)
     assert found.any()
     assert np.mean(np.abs(found - layer(paddle.to_tensor(inputs)).numpy()) > 1e-4) < 1e-3
 
     assert "export that without --for" in command("predict", out, "absent.png", code=2).err
+
+
+def test_a_short_size_that_cannot_be_used_is_refused(command):
+    assert "goes with --for" in command("export", RUN, "out", "--short-size", 96, code=2).err
+    assert "32 pixels or more" in command("export", RUN, "out", "--for", "paddleocr", "--short-size", 0, code=2).err
 
 
 @pytest.mark.parametrize("broken", [lambda x: x * 1.1, lambda x: x * np.nan, lambda x: x[:, :, :96]])
