@@ -13,6 +13,8 @@ LOWEST_TEXT, BEST_TEXT, HIGHEST_TEXT = 12, 24, 60
 FIRST_PIXELS = 1_350_000
 #: How far the first pass enlarges a small image, and how far any other does.
 FIRST_ZOOM, _MAX_ZOOM = 1.5, 3
+#: A first pass of up to this many costs so little that words within the range are brought to the best height too.
+_CHEAP_PIXELS = FIRST_PIXELS / 2
 #: A smaller change of scale is not worth a pass.
 _LEAST_CHANGE = 1.25
 #: Where the first pass finds nothing, these multiples of its scale look for larger text, and then for smaller.
@@ -39,7 +41,10 @@ def choose_scale(size: Size, largest: float, heights_at: Callable[[float], np.nd
                 break
         else:
             return first
+    is_cheap = math.prod(size) * first**2 <= _CHEAP_PIXELS
     for _ in range(_CORRECTIONS):
+        if _in_range(heights * scale) and not (is_cheap and scale == first):
+            break
         better = min(scale * _correction(heights * scale), _MAX_ZOOM, largest)
         if max(better / scale, scale / better) < _LEAST_CHANGE or not (heights := heights_at(better)).size:
             break
@@ -53,9 +58,7 @@ def _in_range(heights: np.ndarray) -> bool:
 
 def _correction(heights: np.ndarray) -> float:
     """The factor that gives the median word the best height, as far as that pushes few others out of the range."""
-    if _in_range(heights):
-        return 1
     low, median, high = np.percentile(heights.clip(min=1), (10, 50, 90))
-    if median < LOWEST_TEXT:
-        return float(min(BEST_TEXT / median, max(HIGHEST_TEXT / high, LOWEST_TEXT / median)))
-    return float(max(BEST_TEXT / median, min(LOWEST_TEXT / low, HIGHEST_TEXT / median)))
+    if median < BEST_TEXT:
+        return float(min(BEST_TEXT / median, max(HIGHEST_TEXT / high, LOWEST_TEXT / median, 1)))
+    return float(max(BEST_TEXT / median, min(LOWEST_TEXT / low, HIGHEST_TEXT / median, 1)))

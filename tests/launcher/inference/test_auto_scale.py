@@ -22,10 +22,16 @@ def passes(size, heights):
 
 @pytest.mark.parametrize(
     ("size", "heights"),
-    [((720, 1280), [14, 25, 40]), ((1000, 750), [8, 10, 12, 14]), ((7016, 4961), [80, 100, 300]), ((40, 200), [24])],
+    [((720, 1280), [14, 25, 40]), ((1000, 750), [8, 10, 12, 14]), ((7016, 4961), [80, 100, 300]), ((40, 200), [17])],
 )
 def test_ordinary_photographs_pages_and_cuttings_take_one_pass(size, heights):
     assert passes(size, heights) == ([first_scale(size)], first_scale(size))
+
+
+@pytest.mark.parametrize(("size", "height"), [((60, 200), 28), ((600, 450), 9)])
+def test_a_small_image_gets_the_best_scale_and_not_only_a_fair_one(size, height):
+    tried, chosen = passes(size, [height])
+    assert (len(tried), height * chosen) == (2, pytest.approx(BEST_TEXT))
 
 
 @pytest.mark.parametrize("seed", range(40))
