@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # Paddle runs several ranks only on Linux.
 RANKS := $(if $(filter Linux,$(shell uname -s)),2,1)
 
-.PHONY: quickstart test lint test-gpu test-slurm test-wine builtin faults soak bench
+.PHONY: quickstart test lint docs test-gpu test-slurm test-wine builtin faults soak bench
 
 quickstart: $(READY)
 	$(BIN)/python dist_train.py configs/quickstart.py --nprocs $(RANKS) --device cpu --resume
@@ -13,15 +13,20 @@ quickstart: $(READY)
 	@echo "What to try next, after '. $(BIN)/activate':"
 	@echo "  psenet evaluate checkpoints/quickstart     score the model again"
 	@echo "  psenet train quickstart --overwrite        press Ctrl-C on the way, then go on with --resume"
-	@echo "  psenet train --help                        and README.md, to train on your own labels"
+	@echo "  psenet predict builtin photo.jpg --draw    find text with the model in the package"
+	@echo "  docs/tutorial.md shows how to train on your own documents."
 
-test: lint
+test: lint docs
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual, in build/site. A broken link or a page that is not in mkdocs.yml fails it.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # The device tests on two real GPUs. Run it where a GPU build of Paddle and pytest-timeout are installed.
 test-gpu:

@@ -67,7 +67,9 @@ PathLike = str | os.PathLike[str]
 class TrainResult:
     """What `psenet.train` returns."""
 
+    #: The run folder, which `Detector` takes as its model.
     folder: Path
+    #: The number of finished steps.
     step: int
     #: False if `stop_after` or `time_limit` stopped the run before its end.
     finished: bool

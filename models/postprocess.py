@@ -18,6 +18,8 @@ _FROM_CORNER = [np.roll(np.arange(4), -first) for first in range(4)]
 
 @dataclass(frozen=True, eq=False)
 class Detection:
+    """One word that was found."""
+
     #: Float32 (n, 2): x and y in the original image's pixels, clockwise on screen and inside the image.
     polygon: np.ndarray
     #: From 0 to 1: how sure the network is of it.

@@ -1,7 +1,8 @@
-"""The docs against the code: quoted messages, links and command lines. Nothing here needs Paddle."""
+"""The docs against the code: quoted messages, links, command lines and configs. Nothing here needs Paddle."""
 
 import ast
 import re
+import runpy
 import shlex
 from collections import Counter
 from pathlib import Path
@@ -9,7 +10,8 @@ from urllib.parse import unquote
 
 import pytest
 
-from psenet.launcher.commands import build_parser
+import psenet
+from psenet.launcher.commands import COMMANDS, build_parser
 
 ROOT = Path(__file__).resolve().parents[1]
 README = ROOT / "README.md"
@@ -128,3 +130,41 @@ def test_commands_are_found_in_both_spellings():
 def test_the_readme_links_to_every_page():
     linked = {path for path, _ in links(README)}
     assert [name(page) for page in DOCS if page not in linked] == []
+
+
+def configs():
+    """The Python blocks that are whole configs, by themselves or with their `_base_`."""
+    for page in PAGES:
+        blocks = [block for _, block in FENCE.findall(read(page)) if re.search(r"^(_base_|train_cfg) =", block, re.M)]
+        yield from (pytest.param(block, id=f"{name(page)}: {index}") for index, block in enumerate(blocks))
+
+
+@pytest.mark.parametrize("block", list(configs()))
+def test_a_documented_config_loads(block, tmp_path):
+    (tmp_path / "config.py").write_text(block)
+    assert psenet.load_config(tmp_path / "config.py").data.train.type
+
+
+def test_the_whole_config_is_among_them():
+    assert any("_base_" not in parameter.values[0] for parameter in configs())
+
+
+def test_the_python_reference_has_every_public_name():
+    entries = re.findall(r"^::: .*\.(\w+)$", read(ROOT / "docs" / "api.md"), re.M)
+    assert set(entries) == {*psenet.__all__, "TrainResult"}
+
+
+def test_the_command_line_reference_has_every_option():
+    hook = runpy.run_path(ROOT / "docs" / "tools" / "hooks.py")["on_page_markdown"]
+    sections = hook(read(ROOT / "docs" / "cli.md")).split("\n## psenet ")[1:]
+    assert [section.split()[0] for section in sections] == list(COMMANDS)
+    for section in sections:
+        usage, tables = FENCE.search(section)[2], FENCE.sub("", section)
+        assert [option for option in re.findall(r"--[\w-]+", usage) if f"| `{option}" not in tables] == []
+    assert "res\\_&lt;image&gt;.txt" in "".join(sections)
+
+
+def test_the_picture_of_the_detectors_shows_six_words_for_each():
+    script = runpy.run_path(ROOT / "docs" / "tools" / "draw_detectors.py")
+    for kind in ("PSENet", "DBNet"):
+        assert len(script["detect"](kind, script["make_sign"]()[1])[-1]) == 6

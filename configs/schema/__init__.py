@@ -31,5 +31,5 @@ class Config:
     data: DataConfig
     train_cfg: TrainConfig
     test_cfg: TestConfig = TestConfig()
-    #: The keys that were given as `auto`. They hold stand-ins, which training replaces.
+    #: The keys that were given as `auto`. They hold placeholders, which training replaces.
     auto: tuple[str, ...] = ()

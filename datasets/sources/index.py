@@ -44,7 +44,7 @@ class Labels(NamedTuple):
     line: int | None = None
 
     def encode(self) -> bytes:
-        """Packs hold these bytes too, so a change here needs a new pack version. docs/data.md gives the layout."""
+        """Packs hold these bytes too, so a change here needs a new pack version. docs/formats.md gives the layout."""
         name, file = (text.encode(errors="surrogateescape") for text in (self.name, self.file))
         texts = [word.text.encode(errors="replace") for word in self.instances]
         table = [

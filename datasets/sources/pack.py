@@ -1,4 +1,4 @@
-"""A whole data set in one LMDB file, with the images as they were encoded. docs/data.md gives the layout."""
+"""A whole data set in one LMDB file, with the images as they were encoded. docs/formats.md gives the layout."""
 
 import hashlib
 import json

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("paddleocr",),
         help="make a detector for PaddleOCR, or with --format onnx for RapidOCR",
     )
-    add("--short-size", metavar="PIXELS", type=int, help="with --for: scale each image's short side to this")
+    add("--short-size", metavar="PIXELS", type=int, help="with --for: resize each image's short side to this")
     add("--overwrite", action="store_true", help="replace an export that is already there")
     options.add_overrides(parser)
 

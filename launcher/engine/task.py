@@ -62,12 +62,12 @@ class Task(abc.ABC):
 
     Each process builds an instance of its own, and each loader thread too, so an instance and its data sets may hold
     open files. The global generators are seeded alike for each of them, so a random split is the same everywhere.
-    What one instance changes in itself, no other sees and no checkpoint keeps.
+    If an instance changes its own attributes, the others do not see that, and no checkpoint saves it.
     """
 
     @abc.abstractmethod
     def build_model(self) -> "paddle.nn.Layer":
-        """Paddle's generator is seeded by then."""
+        """Return the network. Paddle's generator is already seeded, so its first weights follow from the seed."""
 
     @abc.abstractmethod
     def build_dataset(self, split: str) -> Any:
@@ -93,7 +93,7 @@ class Task(abc.ABC):
         return default_collate_fn(items)
 
     def build_optimizer(self, model: "paddle.nn.Layer", learning_rate: float) -> "paddle.optimizer.Optimizer | None":
-        """None takes the one that `train_cfg` describes. The schedule sets the learning rate of either."""
+        """Return an optimizer, or None for the one in `train_cfg`. The schedule sets the learning rate of either."""
         return None
 
     # The methods below are the engine's side of those above. Override one to take over a whole stage.

@@ -28,7 +28,7 @@ _LINES_IN_COLUMN = 3
 
 @dataclass(frozen=True, eq=False)
 class Line(Detection):
-    """Its polygon is around its words, short of other lines, and its score is the mean of theirs."""
+    """A line of text. Its polygon goes around its words and avoids other lines. Its score is the mean of theirs."""
 
     #: From left to right.
     words: tuple[Detection, ...] = field(repr=False)

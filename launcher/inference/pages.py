@@ -21,15 +21,15 @@ _CROP_MARGIN = 0.1
 class Page:
     """One page of a document, or a plain image."""
 
-    #: From 1.
+    #: The page's number, from 1.
     number: int
-    #: In the pixels of `image`, by row and then from left to right.
+    #: The words, by row and then from left to right. Their polygons are in the pixels of `image`.
     words: list[Detection] = field(repr=False)
     _picture: Picture = field(repr=False)
 
     @property
     def image(self) -> np.ndarray:
-        """Uint8 (height, width, 3) RGB."""
+        """The page's pixels, as uint8 (height, width, 3) RGB."""
         return self._picture.image
 
     @property
@@ -42,7 +42,7 @@ class Page:
 
     @property
     def dpi(self) -> float | None:
-        """What a PDF's page was drawn at, so that a pixel is 72 / dpi points. None for other files."""
+        """The resolution that a PDF's page was rendered at: a pixel is 72 / dpi points. None for other files."""
         return self._picture.dpi
 
     @cached_property

@@ -1,0 +1,75 @@
+site_name: psenet
+site_description: Find text in images and PDFs, and train text detectors with PaddlePaddle
+site_dir: build/site
+use_directory_urls: false # so that the site opens from disk
+exclude_docs: /tools/
+hooks: [docs/tools/hooks.py]
+
+nav:
+  - Home: index.md
+  - Tutorial:
+      - Install: install.md
+      - From a PDF to text: tutorial.md
+  - Guides:
+      - Predict and export: inference.md
+      - Use the builtin model: builtin.md
+      - Prepare your data: data.md
+      - Train: training.md
+      - Choose a recipe: recipes.md
+      - Write a config: config-example.md
+      - Watch a run: watching.md
+      - Evaluate a model: evaluation.md
+      - Stop and resume: resuming.md
+      - Use several GPUs or machines: distributed.md
+      - Customise data and the backbone: customising.md
+      - Train any Paddle model: own-model.md
+      - Add a detector, backbone or format: extending.md
+      - Come from PaddleOCR or the original: migrating.md
+      - Troubleshoot: troubleshooting.md
+  - Reference:
+      - Command line: cli.md
+      - Python API: api.md
+      - Config keys: config.md
+      - Label formats: formats.md
+      - The run folder: run-folder.md
+      - Platforms and data loading: platforms.md
+  - Explanation:
+      - How PSENet and DBNet work: detectors.md
+      - Failures and exact resumes: failures.md
+      - Performance: performance.md
+      - Architecture: architecture.md
+
+theme:
+  name: material
+  font: false # no requests to other sites
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [griffe_sphinx] # reads the `#:` comments on fields
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_attribute_values: false
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
