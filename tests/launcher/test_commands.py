@@ -163,9 +163,9 @@ def test_a_terminal_gets_a_progress_bar(python):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_mistyped_flag_shows_its_commands_usage(capsys, name):
-    required = {"doctor": 0, "pack": 2, "score": 2, "predict": 2, "export": 2}.get(name, 1)
+    required = {"doctor": 0, "convert": 2, "pack": 2, "score": 2, "predict": 2, "export": 2}.get(name, 1)
     with pytest.raises(SystemExit) as stop:
-        main([name, *["x"] * required, "--nporcs"])
+        main([name, *["x"] * required, *["--to=coco"] * (name == "convert"), "--nporcs"])
     error = capsys.readouterr().err
     assert stop.value.code == 2
     assert error.startswith(f"usage: psenet {name} ")
