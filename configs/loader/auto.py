@@ -11,10 +11,12 @@ from psenet.configs.schema import Config, TaskConfig
 AnyConfig = TypeVar("AnyConfig", bound=Config | TaskConfig)
 
 AUTO = "auto"
-LAST_STAGE, FREEZE_STAGES = "model.backbone.last_stage", "train_cfg.freeze_stages"
+BACKBONE, LAST_STAGE = "model.backbone.type", "model.backbone.last_stage"
+PRETRAIN, FREEZE_STAGES = "train_cfg.pretrain", "train_cfg.freeze_stages"
 EPOCH, EVAL_EVERY, BUDGET = "train_cfg.epoch", "train_cfg.eval_every", "train_cfg.budget"
 #: What each key holds until then, and wherever there is nothing to fit it to.
-STAND_INS: dict[str, int | str] = {
+STAND_INS: dict[str, int | str | None] = {
+    BACKBONE: "resnet18",
     LAST_STAGE: "full",
     "data.train.short_size": 736,
     "data.val.short_size": 736,
@@ -22,6 +24,7 @@ STAND_INS: dict[str, int | str] = {
     "data.train.img_size": 256,
     EPOCH: 20,
     EVAL_EVERY: 4,
+    PRETRAIN: None,
     FREEZE_STAGES: 0,
 }
 
@@ -38,7 +41,7 @@ def stand_in(draft: Draft) -> tuple[str, ...]:
     return keys
 
 
-def auto_values(config: Config, source: Config) -> dict[str, int | str]:
+def auto_values(config: Config, source: Config) -> dict[str, Any]:
     """What `source` has for the `auto` keys of `config`."""
     return {key: value_at(source, key) for key in config.auto}
 

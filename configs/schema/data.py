@@ -133,6 +133,8 @@ class TrainData(Augmentation, Section):
     flip: bool = False
     #: The share of crops placed around one word that is not ignored. The rest are placed as in the original.
     word_crops: Fraction = 0.0
+    #: Images with many words appear several times an epoch.
+    weigh_by_words: bool = False
     #: The share of the images that becomes `data.val`, chosen by the seed.
     holdout: BelowOne = 0.0
     #: A set with fewer samples than this is repeated within each epoch.

@@ -8,7 +8,7 @@ from typing import Literal
 from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, DataConfig, Part, Section, Source
 from psenet.datasets.generated import GeneratedPages, GeneratedSigns
 from psenet.datasets.records import Records
-from psenet.datasets.sources.combined import Mix, Repeated, first, hold_out, with_backdrops
+from psenet.datasets.sources.combined import ByWords, Mix, Repeated, first, hold_out, with_backdrops
 from psenet.datasets.sources.custom import open_custom
 from psenet.datasets.sources.generated import GeneratedText
 from psenet.datasets.sources.labelled import OnError, open_labelled
@@ -44,6 +44,9 @@ def select_split(records: Records, data: DataConfig, split: Split, seed: int) ->
     if data.train.holdout and split != "test":
         kept, held = hold_out(records, data.train.holdout, seed)
         records = with_backdrops(kept) if split == "train" else first(held, data.val.limit if data.val else None)
+    custom = any(":" in source.type for source in data.train.sources or [data.train])  # whose labels cost an image
+    if data.train.weigh_by_words and split == "train" and not custom:
+        records = ByWords(records)
     if data.train.min_epoch_size and split == "train" and len(records):
         return Repeated(records, data.train.min_epoch_size)
     return records

@@ -1,11 +1,11 @@
-"""Records made of other records: a section's `limit`, `holdout`, `min_epoch_size` and `sources`."""
+"""Records made of other records: a section's `limit`, `holdout`, `weigh_by_words`, `min_epoch_size` and `sources`."""
 
 import hashlib
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +87,41 @@ def hold_out(records: Records, share: float, seed: int) -> tuple[Records, Record
 
 def _hash(seed: int, name: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode(errors="surrogateescape")).digest()[:8], "little")
+
+
+class ByWords(Selection):
+    """All of `records`, of which those with many words appear several times an epoch.
+
+    A small crop shows a word or two. With each image once, the words of crowded ones, which are the hard ones to
+    tell apart, would hardly be seen. Generated images, and sources that an epoch takes only a part of, stay as they are.
+    """
+
+    _POWER, _MOST_TIMES = 0.8, 16
+
+    def __init__(self, records: Records) -> None:
+        super().__init__(records, np.arange(len(records)), "", "")
+        runs: list[tuple[int, float]] = []
+        start, real = 0, records.real()
+        for length, weight in records.weights():
+            if weight >= 1 and length and real[start]:
+                times = self._times(range(start, start + length))
+                runs += [(len(list(same)), weight * count) for count, same in groupby(times)]
+            else:
+                runs.append((length, weight))
+            start += length
+        self._weights = tuple(runs)
+
+    def _times(self, indices: range) -> list[int]:
+        """The sparsest quarter of the images appear once."""
+        words = np.array([sum(not word.ignore for word in self.entry(index).instances) for index in indices])
+        times = (words / max(np.percentile(words, 25), 1)) ** self._POWER
+        return times.round().clip(1, self._MOST_TIMES).astype(int).tolist()
+
+    def describe(self) -> str:
+        return self._records.describe()
+
+    def weights(self) -> tuple[tuple[int, float], ...]:
+        return self._weights
 
 
 class Repeated(Selection):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from psenet.configs.loader.auto import FREEZE_STAGES, LAST_STAGE, auto_values, value_at, with_values
-from psenet.configs.schema import Config, TrainData
+from psenet.configs.loader.auto import BACKBONE, FREEZE_STAGES, LAST_STAGE, PRETRAIN, auto_values, value_at, with_values
+from psenet.configs.schema import BackboneConfig, Config, TrainData
 from psenet.datasets.loading.order import FINAL_SHARE, SampleOrder
 from psenet.datasets.records import Records
 from psenet.datasets.sources import Reader, open_split
@@ -19,15 +19,19 @@ from psenet.errors import InputError
 from psenet.launcher.detection.task import TextDetection
 from psenet.launcher.engine.budget import EVALUATIONS
 from psenet.launcher.engine.start import model_shapes
+from psenet.launcher.runs import builtin
 from psenet.launcher.runs.saved_model import open_model
 from psenet.launcher.runtime.accelerators import Placement
-from psenet.models.weights.fitting import last_stage_of
+from psenet.models.families import family_of
+from psenet.models.weights.fitting import last_stage_of, small_resnet_of
 from psenet.system.machine import usable_cores
 
 _log = logging.getLogger(__name__)
 
 #: The median height to give words, and the least for the lowest tenth of them, in pixels.
-_TEXT_HEIGHT, _LOW_TEXT_HEIGHT = 24, 12
+_TEXT_HEIGHTS = (24, 12)
+#: For each stride of the logits, the heights that are not worth enlarging an image for.
+_ENOUGH_HEIGHTS = {1: (13, 8), 2: (13, 8), 4: _TEXT_HEIGHTS}
 #: Enlarging an image further shows nothing new.
 _MAX_ZOOM = 2
 _SHORT_SIZES = (64, 2560)
@@ -46,7 +50,7 @@ def choose_values(config: Config, placement: Placement, read: Reader | None = No
     """A value for each `auto` key of a new run."""
     records = open_split(config.data, "train", config.train_cfg.seed, read)
     values = auto_values(config, fit_sizes(config, records, placement))
-    if open_keys := values.keys() & {LAST_STAGE, FREEZE_STAGES}:
+    if open_keys := values.keys() & {BACKBONE, LAST_STAGE, PRETRAIN, FREEZE_STAGES}:
         backbone = _fit_backbone(config, placement)
         values |= {key: backbone[key] for key in open_keys}
     choices = " ".join(f"{key}={value}" for key, value in values.items())
@@ -63,7 +67,7 @@ def fit_sizes(config: Config, records: Records, placement: Placement) -> Config:
         return values.setdefault(key, int(value)) if key in config.auto else value_at(config, key)
 
     if (text := measure_text(records)) and order.steps_per_epoch:  # else checking the data will say what is wrong
-        short_size = settle("data.train.short_size", _short_size(text))
+        short_size = settle("data.train.short_size", _short_size(text, family_of(config.model).stride(config.model)))
         settle("data.val.short_size", short_size)
         settle("data.test.short_size", short_size)
         crop = settle("data.train.img_size", _crop(text, short_size, placement))
@@ -73,10 +77,10 @@ def fit_sizes(config: Config, records: Records, placement: Placement) -> Config:
     return with_values(config, values)
 
 
-def _short_size(text: TextSizes) -> int:
-    low, median = np.percentile(text.heights, (10, 50))
-    wanted = max(_TEXT_HEIGHT / median, _LOW_TEXT_HEIGHT / low)
-    return _whole_strides(min(wanted, _MAX_ZOOM * np.median(text.short_sides)), *_SHORT_SIZES)
+def _short_size(text: TextSizes, stride: int) -> int:
+    heights, native = np.percentile(text.heights, (50, 10)), np.median(text.short_sides)
+    least, best = (np.max(np.divide(wanted, heights)) for wanted in (_ENOUGH_HEIGHTS[stride], _TEXT_HEIGHTS))
+    return _whole_strides(min(np.clip(native, least, best), _MAX_ZOOM * native), *_SHORT_SIZES)
 
 
 def _crop(text: TextSizes, short_size: int, placement: Placement) -> int:
@@ -99,20 +103,34 @@ def _budget(placement: Placement) -> float:
 
 
 def _fit_backbone(config: Config, placement: Placement) -> dict[str, Any]:
-    """Only layers that start from one set of trained weights are frozen."""
-    backbone, weights = config.model.backbone, {}
+    """A CPU gets the light one. Only layers that start from one set of trained weights are frozen."""
+    on_cpu, weights = placement.accelerator.is_host, {}
+    light = {BACKBONE: "resnet10", LAST_STAGE: "thin"}
+    pretrain = config.train_cfg.pretrain
+    if PRETRAIN in config.auto and on_cpu and _is_like_builtin(_settled(config, light).model.backbone):
+        pretrain = builtin.NAME
     with contextlib.suppress(InputError):  # reported when they are loaded
-        if pretrain := config.train_cfg.pretrain:
+        if pretrain:
             weights = open_model(Path(pretrain).expanduser()).weights
+    backbone = config.model.backbone
     if weights:
-        shapes = model_shapes(TextDetection(config)).items()
+        shape = {BACKBONE: small_resnet_of(weights), LAST_STAGE: last_stage_of(weights)}
+        shapes = model_shapes(TextDetection(_settled(config, shape))).items()
         early = {key: shape for key, shape in shapes if key.startswith("backbone.") and ".layer4." not in key}
-        thin = last_stage_of(weights) == "thin"
         trained = all(key in weights and weights[key].shape == shape for key, shape in early.items())
     else:
-        thin = placement.accelerator.is_host and backbone.type.startswith("resnet")
+        shape = light if on_cpu and backbone.type.startswith("resnet") else {BACKBONE: "resnet18", LAST_STAGE: "full"}
         trained = bool(backbone.pretrained) and backbone.stem == "classic"  # most ImageNet weights have no deep stem
-    return {LAST_STAGE: "thin" if thin else "full", FREEZE_STAGES: _FROZEN_STAGES if trained else 0}
+    return {**shape, PRETRAIN: pretrain, FREEZE_STAGES: _FROZEN_STAGES if trained else 0}
+
+
+def _is_like_builtin(backbone: BackboneConfig) -> bool:
+    """Also false where the user has asked for other starting weights, or for none."""
+    return backbone == BackboneConfig(type="resnet10", stem="classic", last_stage="thin", pretrained=True)
+
+
+def _settled(config: Config, values: dict[str, str]) -> Config:
+    return with_values(config, {key: value for key, value in values.items() if key in config.auto})
 
 
 def _whole_strides(pixels: float, least: int, most: int) -> int:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_detector_config
-from psenet.configs.loader.auto import AUTO, LAST_STAGE, auto_values, size_key, value_at, with_values
+from psenet.configs.loader.auto import AUTO, BACKBONE, LAST_STAGE, auto_values, size_key, value_at, with_values
+from psenet.configs.loader.files import RECIPES, find_config
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
 from psenet.launcher.inference.export_manifest import is_export, read_export
@@ -19,10 +20,14 @@ from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.saved_model import open_model
 from psenet.launcher.runtime.accelerators import Placement, place
 from psenet.models.families import family_of
-from psenet.models.weights.fitting import last_stage_of
+from psenet.models.weights.fitting import last_stage_of, small_resnet_of
 
 _log = logging.getLogger(__name__)
 
+_MAP_KEYS = (
+    *("model.detection_head.stride", "model.detection_head.num_classes"),
+    *("test_cfg.seed_score", "test_cfg.score_seeds", "test_cfg.min_score"),
+)
 _OWN_DATA = DataOptions()
 _TRAINING_SIZE = "data.train.short_size"
 
@@ -73,30 +78,45 @@ def load_model(
     """`overrides` win over the thresholds stored with a run, and those over the config."""
     if is_export(model):
         export = read_export(model)
-        loaded = _without_auto(_configure(config or export.config, {}, overrides, data), export.config, {})
+        loaded = _without_auto(_configure(config, export.config, {}, overrides, data), export.config, {})
         runtime = Onnx(*export.files) if export.format == "onnx" else PaddleInference(*export.files)
         return Model(loaded, export.files[-1], export.checksum, None, runtime)
     saved = open_model(model)
     if not (config or saved.config):
         raise ConfigError(f"{model}: no config is saved with these weights. Give theirs with --config.")
     thresholds = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
-    loaded = _without_auto(_configure(config or saved.config, thresholds, overrides, data), saved.config, saved.weights)
+    loaded = _without_auto(_configure(config, saved.config, thresholds, overrides, data), saved.config, saved.weights)
     if is_builtin(model) and not is_installed("paddle"):
         return Model(loaded, saved.source, saved.checksum, None, Onnx(saved.source))
     eager = Eager(loaded.model, saved.weights, saved.source, loaded.test_cfg.float32)
     return Model(loaded, saved.source, saved.checksum, saved.run_folder, eager)
 
 
-def _configure(config: ConfigLike, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions) -> Config:
-    settings: dict[str, Any] = {f"test_cfg.{name}": value for name, value in thresholds.items()}
+def _configure(
+    config: ConfigLike | None, own: Any, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions
+) -> Config:
+    """`own` is the config that is stored with the model, if any."""
+    settings: dict[str, Any] = {}
+    if own and isinstance(config, str) and find_config(config).parent == RECIPES:
+        settings = _network_settings(own, config)
+    settings |= {f"test_cfg.{name}": value for name, value in thresholds.items()}
+    config = config or own
     # A new test section would otherwise take training's size, and not the one that predict uses.
     if data.test and not {size_key(given := load_detector_config(config)), _TRAINING_SIZE} <= set(given.auto):
         settings["data.test.short_size"] = _short_size(given)
     return load_detector_config(config, _beneath(overrides, settings), data)
 
 
+def _network_settings(own: Any, recipe: str) -> dict[str, Any]:
+    """A recipe may have changed since it trained a model, whose maps must still be read as they were learned."""
+    trained = load_detector_config(own)
+    if not trained.model.type == load_detector_config(recipe).model.type == "PSENet":
+        return {}
+    return {key: value_at(trained, key) for key in _MAP_KEYS}
+
+
 def _without_auto(config: Config, trained: dict[str, Any] | None, weights: Arrays) -> Config:
-    """Give the `auto` keys the values that training chose. Bare weights tell their last stage, but not their scale.
+    """Give the `auto` keys the values that training chose. Bare weights tell their backbone, but not their scale.
 
     Only a `short_size` that the model itself has as `auto` stays so. Such a model picks a scale for each image.
     """
@@ -113,7 +133,7 @@ def _without_auto(config: Config, trained: dict[str, Any] | None, weights: Array
             f"The config leaves short_size to training, so it defaults to {value_at(config, size_key(config))}. "
             "Give the one that these weights were trained at with -o data.train.short_size=N."
         )
-    shown = {LAST_STAGE: last_stage_of(weights)}
+    shown = {BACKBONE: small_resnet_of(weights), LAST_STAGE: last_stage_of(weights)}
     return with_values(config, {key: shown.get(key, value_at(config, key)) for key in config.auto})
 
 

@@ -81,6 +81,12 @@ def last_stage_of(weights: Mapping[str, np.ndarray]) -> str:
     return "thin" if 0 < last < third else "full"
 
 
+def small_resnet_of(weights: Mapping[str, np.ndarray]) -> str:
+    """The `model.backbone.type` of a ResNet-10's weights, and for any others that of a ResNet-18."""
+    first, second = (f"backbone.layer2.{block}.conv1.weight" in weights for block in (0, 1))
+    return "resnet10" if first and not second else "resnet18"
+
+
 def _layers(keys: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(key.rsplit(".", 1)[0] for key in keys))
 
