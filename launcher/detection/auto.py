@@ -41,7 +41,7 @@ _CPU_CROPS, _GPU_CROPS = (128, 320), (512, 736)
 #: What a core or a GPU trains on in about half an hour, in pixels of crops. That of a GPU is an estimate.
 _CORE_BUDGET, _GPU_BUDGET = 320e6, 30e9
 #: Fewer words need fewer steps, down to what a fresh neck and head need.
-_CROPS_PER_WORD, _MIN_STEPS = 20, 600
+_CROPS_PER_WORD, _MIN_STEPS = 20, 300
 #: The stem and the first stage.
 _FROZEN_STAGES = 2
 

@@ -179,3 +179,15 @@ def test_training_and_validation_go_on_past_bad_images(tmp_path):
     said = train_here(tmp_path / "run", override, "train_cfg.epoch=2")
     assert [said.count(f"{name}: cannot decode") for name in bad] == [1, 1]
     assert column(tmp_path / "run", "split", "eval") == ["val"]
+
+
+def test_crowded_images_appear_more_often_and_generated_ones_as_before(tmp_path):
+    write_set(tmp_path)
+    for number, words in enumerate([0, 1, 1, 1, 1, 1, 4, 200]):
+        lines = ["1,1,30,1,30,9,1,9,word"] * words + ["1,11,30,11,30,19,1,19,###"] * 9
+        (tmp_path / f"gt_{number}.txt").write_text("\n".join(lines))
+    sources = [{"type": "TextDataset", "path": str(tmp_path)}, {"type": "GeneratedPages", "length": 3}]
+    overrides = {"data.train": {"sources": sources, "weigh_by_words": True}}
+    records = open_split(load_detector_config(TINY, overrides).data, "train", 0)
+    epoch = SampleOrder(len(records), 1, 0, records.weights()).epoch(0)
+    assert np.bincount(epoch).tolist() == [1, 1, 1, 1, 1, 1, 3, 16, 1, 1, 1]

@@ -1,0 +1,22 @@
+"""The model in the package: `ic15_cpu` cut down to a ResNet-10, and trained on with generated pages and signs."""
+
+_base_ = "finetune.py"
+model = dict(backbone=dict(type="resnet10", last_stage="thin", pretrained=False))
+data = dict(
+    train=dict(
+        _delete_=True,
+        sources=[
+            dict(type="PSENET_IC15"),
+            dict(type="GeneratedPages", short_size=448, weight=0.008),
+            dict(type="GeneratedSigns", short_size=320, weight=0.002),
+        ],
+        short_size=736,
+        img_size=192,
+        final_img_size=320,
+        scale=(0.7, 1.5),
+        word_crops=1,
+        weigh_by_words=True,
+        holdout=0.1,
+    ),
+)
+train_cfg = dict(epoch=7, lr=1.5e-3, pretrain="checkpoints/ic15_cpu", freeze_stages=2, eval_every=7)
