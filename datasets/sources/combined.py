@@ -93,7 +93,7 @@ class ByWords(Selection):
     """All of `records`, of which those with many words appear several times an epoch.
 
     A small crop shows a word or two. With each image once, the words of crowded ones, which are the hard ones to
-    tell apart, would hardly be seen. Generated images, and sources that an epoch takes only a part of, stay as they are.
+    tell apart, would hardly be seen. Generated images and sources of a weight under 1 stay as they are.
     """
 
     _POWER, _MOST_TIMES = 0.8, 16

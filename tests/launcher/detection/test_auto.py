@@ -46,11 +46,15 @@ def fitted(folder, *overrides, placement=TWO_CORES):
 
 
 @pytest.mark.parametrize(
-    ("height", "size"), [(15, (400, 600)), (60, (600, 400)), (20, (1500, 2000)), (100, (900, 900))]
+    ("height", "size", "stride", "scaled"),
+    [
+        *[(15, (400, 600), 4, 24), (15, (400, 600), 2, 15), (8, (400, 600), 2, 13)],
+        *[(60, (600, 400), 2, 24), (20, (1500, 2000), 2, 20), (100, (900, 900), 2, 24)],
+    ],
 )
-def test_words_of_any_size_are_scaled_to_about_the_same_height(tmp_path, height, size):
-    config = fitted(labelled(tmp_path, height, 2 * height, size))
-    assert 22 <= height * config.data.train.short_size / min(size) <= 28
+def test_large_words_shrink_and_small_ones_grow_as_far_as_the_stride_needs(tmp_path, height, size, stride, scaled):
+    config = fitted(labelled(tmp_path, height, 2 * height, size), f"model.detection_head.stride={stride}")
+    assert height * config.data.train.short_size / min(size) == pytest.approx(scaled, rel=0.07)
     assert config.data.val.short_size == config.data.train.short_size >= config.data.train.img_size
     assert not config.auto
 
@@ -90,7 +94,7 @@ def test_larger_crops_at_the_end_are_paid_for_with_fewer_steps(tmp_path):
 
 
 def test_whole_epochs_never_make_a_run_shorter_than_the_least(tmp_path):
-    assert fitted(labelled(tmp_path), f"data.train.min_epoch_size={8 * 420}").train_cfg.epoch == 2
+    assert fitted(labelled(tmp_path), f"data.train.min_epoch_size={16 * 210}").train_cfg.epoch == 2
 
 
 def test_a_given_value_stays_and_the_others_follow_it(tmp_path):
@@ -203,6 +207,31 @@ def test_the_backbone_follows_the_pretrained_weights(run):
     assert (config.model.backbone.last_stage, config.train_cfg.freeze_stages) == ("thin", 2)
     other = psenet.load_config("finetune", [*options, "model.backbone.type=resnet34"])
     assert settled(other).train_cfg.freeze_stages == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "device", "backbone", "pretrain"),
+    [
+        ([], "cpu", "resnet10", "builtin"),
+        ([], "gpu", "resnet18", None),
+        (["train_cfg.pretrain=None"], "cpu", "resnet10", None),
+        (["model.backbone.pretrained=False"], "cpu", "resnet10", None),
+        (["model.backbone.type=resnet18"], "cpu", "resnet18", None),
+    ],
+)
+def test_a_cpu_starts_from_builtin_unless_the_user_asks_for_something_else(
+    tmp_path, overrides, device, backbone, pretrain
+):
+    config = fitted(labelled(tmp_path), *overrides, placement=Placement(device, 1, 1, 1))
+    assert (config.model.backbone.type, config.train_cfg.pretrain) == (backbone, pretrain)
+
+
+def test_a_changed_recipe_still_reads_the_maps_of_a_model_that_it_trained():
+    own, under_recipe = (load_model(FIRST_RELEASE, config=config).config for config in (None, "finetune"))
+    assert under_recipe.model.backbone.type == own.model.backbone.type
+    assert under_recipe.model.detection_head.stride == 4
+    assert under_recipe.test_cfg.kernel_num == own.test_cfg.kernel_num
+    assert not under_recipe.test_cfg.score_seeds
 
 
 def test_a_model_with_another_backbone_leaves_the_imagenet_weights_whole(tmp_path):
