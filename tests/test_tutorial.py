@@ -15,7 +15,6 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from psenet.launcher.commands import main
-from psenet.launcher.runs import builtin
 from tests.runs import ROOT, manifest, rows, weights
 
 PAGE = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
@@ -75,7 +74,6 @@ def run(command):
         return output.getvalue()
 
 
-@pytest.mark.skipif(not (builtin.FOLDER / builtin.GRAPH).exists(), reason="the package has no model yet")
 def test_tutorial_leads_from_a_pdf_to_text(tmp_path, monkeypatch):
     predict, check, train, report, export, read = COMMANDS
     home = tmp_path / "我的 项目"

@@ -10,8 +10,6 @@ from psenet.datasets.scoring import score_image
 from psenet.launcher.inference.make_builtin import MOST_BYTES
 from psenet.launcher.runs import builtin
 
-pytestmark = pytest.mark.skipif(not (builtin.FOLDER / builtin.GRAPH).exists(), reason="the package has no model yet")
-
 
 @pytest.fixture(scope="module")
 def detector():
