@@ -1,7 +1,7 @@
-"""The model in the package: `ic15_cpu` cut down to a ResNet-10, and trained on with generated pages and signs."""
+"""The model in the package: `ic15_cpu`, trained on with generated pages and signs among its photographs."""
 
 _base_ = "finetune.py"
-model = dict(backbone=dict(type="resnet10", last_stage="thin", pretrained=False))
+model = dict(backbone=dict(type="resnet18", last_stage="thin", pretrained=False))
 data = dict(
     train=dict(
         _delete_=True,
@@ -19,4 +19,4 @@ data = dict(
         holdout=0.1,
     ),
 )
-train_cfg = dict(epoch=7, lr=1.5e-3, pretrain="checkpoints/ic15_cpu", freeze_stages=2, eval_every=7)
+train_cfg = dict(epoch=4, lr=1e-3, pretrain="checkpoints/ic15_cpu", freeze_stages=2, eval_every=4)

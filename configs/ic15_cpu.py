@@ -6,4 +6,4 @@ data = dict(
     train=dict(type="PSENET_IC15", short_size=736, img_size=192, holdout=0.1, min_epoch_size=0),
     test=dict(type="PSENET_IC15"),
 )
-train_cfg = dict(epoch=17, pretrain=None, freeze_stages=2, eval_every=17)
+train_cfg = dict(epoch=36, pretrain=None, freeze_stages=2, eval_every=36)

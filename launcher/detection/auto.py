@@ -44,6 +44,8 @@ _CORE_BUDGET, _GPU_BUDGET = 320e6, 30e9
 _CROPS_PER_WORD, _MIN_STEPS = 20, 300
 #: The stem and the first stage.
 _FROZEN_STAGES = 2
+#: Images with this many words, on average, are pages. A ResNet-10 finds print as well as a ResNet-18 does.
+_WORDS_OF_A_PAGE = 50
 
 
 def choose_values(config: Config, placement: Placement, read: Reader | None = None) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def choose_values(config: Config, placement: Placement, read: Reader | None = No
     records = open_split(config.data, "train", config.train_cfg.seed, read)
     values = auto_values(config, fit_sizes(config, records, placement))
     if open_keys := values.keys() & {BACKBONE, LAST_STAGE, PRETRAIN, FREEZE_STAGES}:
-        backbone = _fit_backbone(config, placement)
+        backbone = _fit_backbone(config, placement, _are_pages(records))
         values |= {key: backbone[key] for key in open_keys}
     choices = " ".join(f"{key}={value}" for key, value in values.items())
     _log.info(f"Fitted to the data and the machine: {choices}. Any of them can be set with -o.")
@@ -102,31 +104,36 @@ def _budget(placement: Placement) -> float:
     return _CORE_BUDGET * placement.ranks * min(cores, math.sqrt(cores))
 
 
-def _fit_backbone(config: Config, placement: Placement) -> dict[str, Any]:
-    """A CPU gets the light one. Only layers that start from one set of trained weights are frozen."""
-    on_cpu, weights = placement.accelerator.is_host, {}
-    light = {BACKBONE: "resnet10", LAST_STAGE: "thin"}
-    pretrain = config.train_cfg.pretrain
-    if PRETRAIN in config.auto and on_cpu and _is_like_builtin(_settled(config, light).model.backbone):
-        pretrain = builtin.NAME
+def _are_pages(records: Records) -> bool:
+    text = measure_text(records)
+    return text is not None and text.words >= _WORDS_OF_A_PAGE * len(records.real_indices())
+
+
+def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str, Any]:
+    """A CPU gets a light one. Only layers that start from one set of trained weights are frozen."""
+    backbone, pretrain, weights = config.model.backbone, config.train_cfg.pretrain, {}
+    shape = {BACKBONE: "resnet18", LAST_STAGE: "full"}
+    if placement.accelerator.is_host and backbone.type.startswith("resnet"):
+        shape = {BACKBONE: "resnet10" if pages else "resnet18", LAST_STAGE: "thin"}
+        if PRETRAIN in config.auto and _is_part_of_builtin(_settled(config, shape).model.backbone):
+            return {**shape, PRETRAIN: builtin.NAME, FREEZE_STAGES: _FROZEN_STAGES}
     with contextlib.suppress(InputError):  # reported when they are loaded
         if pretrain:
             weights = open_model(Path(pretrain).expanduser()).weights
-    backbone = config.model.backbone
     if weights:
         shape = {BACKBONE: small_resnet_of(weights), LAST_STAGE: last_stage_of(weights)}
         shapes = model_shapes(TextDetection(_settled(config, shape))).items()
         early = {key: shape for key, shape in shapes if key.startswith("backbone.") and ".layer4." not in key}
         trained = all(key in weights and weights[key].shape == shape for key, shape in early.items())
     else:
-        shape = light if on_cpu and backbone.type.startswith("resnet") else {BACKBONE: "resnet18", LAST_STAGE: "full"}
         trained = bool(backbone.pretrained) and backbone.stem == "classic"  # most ImageNet weights have no deep stem
     return {**shape, PRETRAIN: pretrain, FREEZE_STAGES: _FROZEN_STAGES if trained else 0}
 
 
-def _is_like_builtin(backbone: BackboneConfig) -> bool:
+def _is_part_of_builtin(backbone: BackboneConfig) -> bool:
     """Also false where the user has asked for other starting weights, or for none."""
-    return backbone == BackboneConfig(type="resnet10", stem="classic", last_stage="thin", pretrained=True)
+    whole = BackboneConfig(type="resnet18", stem="classic", last_stage="thin", pretrained=True)
+    return backbone in (whole, replace(whole, type="resnet10"))
 
 
 def _settled(config: Config, values: dict[str, str]) -> Config:

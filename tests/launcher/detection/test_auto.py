@@ -20,6 +20,7 @@ from psenet.launcher.inference.loading import load_model
 from psenet.launcher.runs.checkpoint import save_arrays
 from psenet.launcher.runs.saved_model import open_model
 from psenet.launcher.runtime.accelerators import Placement
+from psenet.models.weights.fitting import fit_weights
 from psenet.system.logs import messages_to
 from psenet.system.machine import usable_cores
 from tests.label_files import write_image
@@ -210,20 +211,25 @@ def test_the_backbone_follows_the_pretrained_weights(run):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "device", "backbone", "pretrain"),
+    ("words", "overrides", "device", "backbone", "pretrain"),
     [
-        ([], "cpu", "resnet10", "builtin"),
-        ([], "gpu", "resnet18", None),
-        (["train_cfg.pretrain=None"], "cpu", "resnet10", None),
-        (["model.backbone.pretrained=False"], "cpu", "resnet10", None),
-        (["model.backbone.type=resnet18"], "cpu", "resnet18", None),
+        (3, [], "cpu", "resnet18", "builtin"),
+        (60, [], "cpu", "resnet10", "builtin"),
+        (60, [], "gpu", "resnet18", None),
+        (60, ["train_cfg.pretrain=None"], "cpu", "resnet10", None),
+        (60, ["train_cfg.pretrain=builtin"], "cpu", "resnet18", "builtin"),
+        (60, ["model.backbone.type=resnet18"], "cpu", "resnet18", "builtin"),
+        (3, ["model.backbone.pretrained=False"], "cpu", "resnet18", None),
+        (3, ["model.backbone.type=resnet34"], "cpu", "resnet34", None),
     ],
 )
 def test_a_cpu_starts_from_builtin_unless_the_user_asks_for_something_else(
-    tmp_path, overrides, device, backbone, pretrain
+    tmp_path, words, overrides, device, backbone, pretrain
 ):
-    config = fitted(labelled(tmp_path), *overrides, placement=Placement(device, 1, 1, 1))
+    config = fitted(labelled(tmp_path, words=words), *overrides, placement=Placement(device, 1, 1, 1))
     assert (config.model.backbone.type, config.train_cfg.pretrain) == (backbone, pretrain)
+    if pretrain:  # so nothing is downloaded
+        assert not fit_weights(model_shapes(TextDetection(config)), open_model(Path(pretrain)).weights, "").missing
 
 
 def test_a_changed_recipe_still_reads_the_maps_of_a_model_that_it_trained():
