@@ -86,6 +86,10 @@ class Records(ABC):
     def name(self, index: int) -> str:
         """The record's name, without making its entry."""
 
+    def instances(self, index: int) -> tuple[Instance, ...]:
+        """The record's words. A source that can do so gives them without reading the image."""
+        return self.entry(index).instances
+
     def image_file(self, index: int) -> Path | None:
         """Where the record's image lies, if that is known without making its entry."""
         return None

@@ -28,6 +28,11 @@ SECTIONS = ("model", "task", "data", "train_cfg", "test_cfg")
 SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
 
+def is_from_recipe(draft: Draft, key: str) -> bool:
+    """Whether a key has its value from a bundled recipe, and not from the user."""
+    return Path(draft.place_of(key).rpartition(":")[0]).resolve().parent == RECIPES
+
+
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("[!_]*.py"))
 

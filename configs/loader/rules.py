@@ -9,12 +9,14 @@ from typing import Any
 
 from psenet.configs.loader.draft import Draft
 from psenet.configs.loader.families import fill_in_family
+from psenet.configs.loader.files import is_from_recipe
 from psenet.configs.loader.overrides import DataOptions
 from psenet.configs.schema import STAGE_CHANNELS, Config, Section, Source, TaskConfig, TrainConfig
 from psenet.configs.schema.data import HOLDOUT, LOCATING_KEYS, MIX, SOURCE_TYPES
 from psenet.configs.schema.training import Arguments
 from psenet.errors import ConfigError
 
+_MAPS, _ORIGINAL_MAPS = "model.detection_head.num_classes", 7
 _SCORES = ("hmean", "precision", "recall")
 _DETECTOR_KEYS = (
     "model",
@@ -33,7 +35,8 @@ def fill_in(draft: Draft) -> None:
         draft.values["test_cfg"] = {}
     fill_in_family(draft)
     _fill_in_holdout(draft)
-    maps, size = draft.get("model.detection_head.num_classes"), draft.get("data.train.short_size")
+    _fill_in_maps(draft)
+    maps, size = draft.get(_MAPS), draft.get("data.train.short_size")
     defaults = [("data.train", "kernel_num", maps), ("test_cfg", "kernel_num", maps)]
     defaults += [("data.val", "short_size", size), ("data.test", "short_size", size)]
     for key, name, value in defaults:
@@ -48,6 +51,13 @@ def fill_in(draft: Draft) -> None:
 def _set_default(section: object, name: str, value: object) -> None:
     if isinstance(section, dict) and section.get(name) is None and value is not None:
         section[name] = value
+
+
+def _fill_in_maps(draft: Draft) -> None:
+    """A user who asks for more kernels than their recipe has gets the original's maps."""
+    maps, asked = draft.get(_MAPS), (draft.get(f"{key}.kernel_num") for key in ("data.train", "test_cfg"))
+    if maps and is_from_recipe(draft, _MAPS) and any(isinstance(number, int) and number > maps for number in asked):
+        draft.put(_MAPS, _ORIGINAL_MAPS)
 
 
 def _fill_in_holdout(draft: Draft) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.records import Entry, Records
+from psenet.datasets.records import Entry, Instance, Records
 from psenet.errors import DataError
 from psenet.system.logs import counted
 
@@ -31,6 +31,9 @@ class Selection(Records):
 
     def name(self, index: int) -> str:
         return self._records.name(int(self._indices[index]))
+
+    def instances(self, index: int) -> tuple[Instance, ...]:
+        return self._records.instances(int(self._indices[index]))
 
     def image_file(self, index: int) -> Path | None:
         return self._records.image_file(int(self._indices[index]))
@@ -113,9 +116,15 @@ class ByWords(Selection):
 
     def _times(self, indices: range) -> list[int]:
         """The sparsest quarter of the images appear once."""
-        words = np.array([sum(not word.ignore for word in self.entry(index).instances) for index in indices])
+        words = np.array([self._words(index) for index in indices])
         times = (words / max(np.percentile(words, 25), 1)) ** self._POWER
         return times.round().clip(1, self._MOST_TIMES).astype(int).tolist()
+
+    def _words(self, index: int) -> int:
+        try:
+            return sum(not word.ignore for word in self.instances(index))
+        except DataError:  # loading the record reports it, or skips it
+            return 0
 
     def describe(self) -> str:
         return self._records.describe()
@@ -158,6 +167,10 @@ class Mix(Records):
     def name(self, index: int) -> str:
         part, position = self._find(index)
         return self._parts[part][0].name(position)
+
+    def instances(self, index: int) -> tuple[Instance, ...]:
+        part, position = self._find(index)
+        return self._parts[part][0].instances(position)
 
     def image_file(self, index: int) -> Path | None:
         part, position = self._find(index)

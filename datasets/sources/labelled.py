@@ -14,7 +14,7 @@ from psenet.datasets.formats.categories import choose_categories
 from psenet.datasets.formats.detection import some_names
 from psenet.datasets.formats.labels import image_stem
 from psenet.datasets.problems import Problem, giving_up, too_many, way_out
-from psenet.datasets.records import Entry, Records
+from psenet.datasets.records import Entry, Instance, Records
 from psenet.datasets.sources.index import IndexWriter, LabelIndex, Labels, cached_index, stamp_folders, stamp_labels
 from psenet.datasets.sources.location import Location
 from psenet.datasets.sources.pairing import Pairing, embedded_image
@@ -66,6 +66,9 @@ class LabelledImages(Records):
 
     def name(self, index: int) -> str:
         return self.index.name(index)
+
+    def instances(self, index: int) -> tuple[Instance, ...]:
+        return self.index[index].instances
 
     def image_file(self, index: int) -> Path:
         if index % len(self) in self._embedded:

@@ -54,6 +54,9 @@ class Pack(Records):
     def name(self, index: int) -> str:
         return self._labels(index)[1].name
 
+    def instances(self, index: int) -> tuple[Instance, ...]:
+        return self._labels(index)[1].instances
+
     def describe(self) -> str:
         return f"{counted(len(self), 'image')} in the pack {self._path}"
 

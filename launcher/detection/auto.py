@@ -110,7 +110,7 @@ def _are_pages(records: Records) -> bool:
 
 
 def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str, Any]:
-    """A CPU gets a light one. Only layers that start from one set of trained weights are frozen."""
+    """A CPU gets a light one. Only our own layers that start from one set of trained weights are frozen."""
     backbone, pretrain, weights = config.model.backbone, config.train_cfg.pretrain, {}
     shape = {BACKBONE: "resnet18", LAST_STAGE: "full"}
     if placement.accelerator.is_host and backbone.type.startswith("resnet"):
@@ -127,7 +127,7 @@ def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str
         trained = all(key in weights and weights[key].shape == shape for key, shape in early.items())
     else:
         trained = bool(backbone.pretrained) and backbone.stem == "classic"  # most ImageNet weights have no deep stem
-    return {**shape, PRETRAIN: pretrain, FREEZE_STAGES: _FROZEN_STAGES if trained else 0}
+    return {**shape, PRETRAIN: pretrain, FREEZE_STAGES: _FROZEN_STAGES * (trained and not backbone.is_custom)}
 
 
 def _is_part_of_builtin(backbone: BackboneConfig) -> bool:

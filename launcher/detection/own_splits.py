@@ -2,11 +2,10 @@
 
 import contextlib
 import logging
-from pathlib import Path
 
 from psenet.configs.loader import validate
 from psenet.configs.loader.draft import Draft
-from psenet.configs.loader.files import RECIPES
+from psenet.configs.loader.files import is_from_recipe
 from psenet.configs.schema import Config
 from psenet.configs.schema.data import HOLDOUT
 from psenet.datasets.sources import Reader
@@ -29,7 +28,7 @@ def adopt_own_splits(draft: Draft, read: Reader) -> None:
     with contextlib.suppress(InputError):  # whoever opens the data says what is wrong with it
         records = read(config.data.train, "data.train", config.data.train.on_error)
         offered = list(records.other_splits) if isinstance(records, LabelledImages) and records.split == "train" else []
-    is_recipes = Path(draft.place_of(_HOLDOUT_KEY).rpartition(":")[0]).resolve().parent == RECIPES
+    is_recipes = is_from_recipe(draft, _HOLDOUT_KEY)
     for split in offered:
         section = getattr(config.data, split)
         if draft.sets_source(split) or (section and not (section.type == HOLDOUT and is_recipes)):

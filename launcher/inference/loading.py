@@ -1,14 +1,15 @@
 """Turns a MODEL argument into a model with its settings. No framework is imported until it has to run."""
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_detector_config
+from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_detector_config, read_config
 from psenet.configs.loader.auto import AUTO, BACKBONE, LAST_STAGE, auto_values, size_key, value_at, with_values
-from psenet.configs.loader.files import RECIPES, find_config
+from psenet.configs.loader.files import is_from_recipe
 from psenet.configs.schema import Config
 from psenet.errors import ConfigError
 from psenet.launcher.inference.export_manifest import is_export, read_export
@@ -24,10 +25,10 @@ from psenet.models.weights.fitting import last_stage_of, small_resnet_of
 
 _log = logging.getLogger(__name__)
 
-_MAP_KEYS = (
-    *("model.detection_head.stride", "model.detection_head.num_classes"),
-    *("test_cfg.seed_score", "test_cfg.score_seeds", "test_cfg.min_score"),
-)
+_MAP_KEYS = ("model.detection_head.stride", "model.detection_head.num_classes")
+_READING_KEYS = tuple(f"test_cfg.{name}" for name in ("seed_score", "score_seeds", "min_score", "min_area"))
+#: The layer that gives a PSENet's maps, and the recipe that tells how to read seven of them.
+_LAST_LAYER, _ORIGINAL = "det_head.conv2.weight", "psenet_r50_ic15_736"
 _OWN_DATA = DataOptions()
 _TRAINING_SIZE = "data.train.short_size"
 
@@ -85,7 +86,8 @@ def load_model(
     if not (config or saved.config):
         raise ConfigError(f"{model}: no config is saved with these weights. Give theirs with --config.")
     thresholds = read_thresholds(saved.run_folder, saved.checksum) if saved.run_folder else {}
-    loaded = _without_auto(_configure(config, saved.config, thresholds, overrides, data), saved.config, saved.weights)
+    own = saved.config or (_ORIGINAL if len(saved.weights.get(_LAST_LAYER, ())) == 7 else None)
+    loaded = _without_auto(_configure(config, own, thresholds, overrides, data), saved.config, saved.weights)
     if is_builtin(model) and not is_installed("paddle"):
         return Model(loaded, saved.source, saved.checksum, None, Onnx(saved.source))
     eager = Eager(loaded.model, saved.weights, saved.source, loaded.test_cfg.float32)
@@ -96,9 +98,7 @@ def _configure(
     config: ConfigLike | None, own: Any, thresholds: Mapping[str, float], overrides: Overrides, data: DataOptions
 ) -> Config:
     """`own` is the config that is stored with the model, if any."""
-    settings: dict[str, Any] = {}
-    if own and isinstance(config, str) and find_config(config).parent == RECIPES:
-        settings = _network_settings(own, config)
+    settings = _network_settings(own, config) if own and isinstance(config, str | os.PathLike) else {}
     settings |= {f"test_cfg.{name}": value for name, value in thresholds.items()}
     config = config or own
     # A new test section would otherwise take training's size, and not the one that predict uses.
@@ -107,12 +107,16 @@ def _configure(
     return load_detector_config(config, _beneath(overrides, settings), data)
 
 
-def _network_settings(own: Any, recipe: str) -> dict[str, Any]:
+def _network_settings(own: Any, config: ConfigLike) -> dict[str, Any]:
     """A recipe may have changed since it trained a model, whose maps must still be read as they were learned."""
-    trained = load_detector_config(own)
-    if not trained.model.type == load_detector_config(recipe).model.type == "PSENet":
+    draft = read_config(config)
+    written = [key for key in _MAP_KEYS if key in draft.places and is_from_recipe(draft, key)]
+    if not written or (trained := load_detector_config(own)).model.type != "PSENet":
         return {}
-    return {key: value_at(trained, key) for key in _MAP_KEYS}
+    if all(draft.get(key) == value_at(trained, key) for key in written):
+        return {}
+    keys = (key for key in (*_MAP_KEYS, *_READING_KEYS) if key not in draft.places or is_from_recipe(draft, key))
+    return {key: value_at(trained, key) for key in keys}
 
 
 def _without_auto(config: Config, trained: dict[str, Any] | None, weights: Arrays) -> Config:

@@ -23,7 +23,7 @@ class PSE:
     tuned_key = "min_area"
     without_seeds = (
         "Kernels are learned after the text, so train for longer. "
-        "For small text, raise short_size or lower test_cfg.kernel_num."
+        "For small text, raise short_size, or lower test_cfg.kernel_num if it is over 2."
     )
     wrongly_sized = "Fine-tune on labels that are drawn this way."
 

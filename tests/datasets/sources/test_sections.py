@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+import lmdb
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
@@ -11,6 +12,7 @@ import psenet
 from psenet.configs.loader import DataOptions, load_detector_config
 from psenet.datasets.loading.order import SampleOrder
 from psenet.datasets.sources import open_split
+from psenet.datasets.sources.pack import write_pack
 from psenet.datasets.text_sizes import measure_text
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.detection.samples import collate
@@ -191,3 +193,14 @@ def test_crowded_images_appear_more_often_and_generated_ones_as_before(tmp_path)
     records = open_split(load_detector_config(TINY, overrides).data, "train", 0)
     epoch = SampleOrder(len(records), 1, 0, records.weights()).epoch(0)
     assert np.bincount(epoch).tolist() == [1, 1, 1, 1, 1, 1, 3, 16, 1, 1, 1]
+
+
+def test_words_are_counted_in_a_pack_without_its_images(tmp_path):
+    write_set(tmp_path / "set")
+    source, pack = open_split(data_of(tmp_path / "set"), "train", 0), tmp_path / "words.lmdb"
+    write_pack(source, range(len(source)), pack)
+    with lmdb.open(str(pack), subdir=pack.is_dir()) as environment, environment.begin(write=True) as transaction:
+        images = [key for key, _ in transaction.cursor() if b"image" in key]
+        assert [transaction.delete(key) for key in images] == [True] * len(source)
+    records = open_split(data_of(pack, "data.train.weigh_by_words=True"), "train", 0)
+    assert [len(records.instances(index)) for index in range(len(records))] == [len(item.instances) for item in source]

@@ -11,6 +11,7 @@ import pytest
 import psenet
 from psenet.configs.loader import DataOptions
 from psenet.configs.loader.auto import value_at, with_values
+from psenet.configs.loader.files import RECIPES
 from psenet.errors import DataError
 from psenet.launcher.commands import main
 from psenet.launcher.detection.auto import choose_values
@@ -232,12 +233,31 @@ def test_a_cpu_starts_from_builtin_unless_the_user_asks_for_something_else(
         assert not fit_weights(model_shapes(TextDetection(config)), open_model(Path(pretrain)).weights, "").missing
 
 
-def test_a_changed_recipe_still_reads_the_maps_of_a_model_that_it_trained():
-    own, under_recipe = (load_model(FIRST_RELEASE, config=config).config for config in (None, "finetune"))
-    assert under_recipe.model.backbone.type == own.model.backbone.type
-    assert under_recipe.model.detection_head.stride == 4
-    assert under_recipe.test_cfg.kernel_num == own.test_cfg.kernel_num
-    assert not under_recipe.test_cfg.score_seeds
+def test_a_backbone_of_the_users_is_not_frozen(tmp_path):
+    options = ["model.backbone.type=mine:Net", f"model.backbone.pretrained={FIRST_RELEASE / 'best.pdparams'}"]
+    assert fitted(labelled(tmp_path), *options).train_cfg.freeze_stages == 0
+
+
+@pytest.mark.parametrize("config", ["finetune", RECIPES / "finetune.py", "mine.py"], ids=["name", "path", "base"])
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_changed_recipe_still_reads_the_maps_of_a_model_that_it_trained(config, bare, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text('_base_ = "finetune"\ntest_cfg = dict(min_area=3)')
+    save_arrays(Path("mine.pdparams"), {"det_head.conv2.weight": np.zeros((7, 48, 1, 1), np.float32)})
+    loaded = load_model(Path("mine.pdparams") if bare else FIRST_RELEASE, config=config).config
+    assert (loaded.model.detection_head.stride, loaded.test_cfg.kernel_num) == (4, 7 if bare else 3)
+    assert not loaded.test_cfg.score_seeds
+    assert (loaded.test_cfg.min_area == 3) == (config == "mine.py")
+
+
+def test_a_recipe_with_the_models_own_maps_keeps_its_thresholds(tmp_path):
+    save_arrays(tmp_path / "mine.pdparams", {"det_head.conv2.weight": np.zeros((7, 256, 1, 1), np.float32)})
+    assert load_model(tmp_path / "mine.pdparams", config="psenet_r50_tt").config.test_cfg.min_score == 0.87
+
+
+def test_more_kernels_than_the_recipe_has_bring_the_originals_maps():
+    config = psenet.load_config("finetune", ["test_cfg.kernel_num=4"])
+    assert (config.model.detection_head.num_classes, config.test_cfg.kernel_num) == (7, 4)
 
 
 def test_a_model_with_another_backbone_leaves_the_imagenet_weights_whole(tmp_path):
