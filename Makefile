@@ -16,8 +16,9 @@ quickstart: $(READY)
 	@echo "  psenet predict builtin photo.jpg --draw    find text with the model in the package"
 	@echo "  docs/tutorial.md shows how to train on your own documents."
 
+# Many tests wait for a watchdog or a timeout, so three at a time keep two cores busy.
 test: lint docs
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

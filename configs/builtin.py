@@ -11,12 +11,11 @@ data = dict(
             dict(type="GeneratedSigns", short_size=320, weight=0.002),
         ],
         short_size=736,
-        img_size=192,
-        final_img_size=320,
+        img_size=320,
         scale=(0.7, 1.5),
         word_crops=1,
         weigh_by_words=True,
         holdout=0.1,
     ),
 )
-train_cfg = dict(epoch=4, lr=1e-3, pretrain="checkpoints/ic15_cpu", freeze_stages=2, eval_every=4)
+train_cfg = dict(epoch=1, lr=6e-4, pretrain="checkpoints/ic15_cpu", freeze_stages=2, eval_every=1)

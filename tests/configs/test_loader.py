@@ -118,7 +118,7 @@ def test_overrides_are_typed(override, key, value):
         ("train_cfg.lr", "expected KEY=VALUE"),
         ("data.train.type=PSENET_IC16", "Did you mean PSENET_IC15?"),
         ("data.train.root=x", "which GeneratedText does not use"),
-        ("data.train.kernel_num=7", "num_classes is 3"),
+        ("data.train.kernel_num=2", "num_classes is 3"),
         ("model.neck.in_channels=[1,2,3,4]", "but tiny gives [16, 24, 32, 48]"),
         ("model.detection_head.in_channels=66", "multiple of 4"),
     ],

@@ -173,8 +173,8 @@ def test_finetune_without_the_gap_loss_takes_a_new_learning_rate(is_older):
     if is_older:
         forget_inputs("run")
     said = resume(*options, "train_cfg.lr=1e-4", config="finetune", data="words", stop_after=2)
-    assert "Changed since the checkpoint: train_cfg.lr from 0.003 to 0.0001.\n" in said
-    assert column("run", "lr") == pytest.approx([3e-3, 1e-4], rel=0.01)
+    assert "Changed since the checkpoint: train_cfg.lr from 0.002 to 0.0001.\n" in said
+    assert column("run", "lr") == pytest.approx([2e-3, 1e-4], rel=0.01)
 
 
 def test_changed_labels_are_named_and_taken_up_only_on_request_and_the_way_back_works(unbroken):

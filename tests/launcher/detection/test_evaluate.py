@@ -171,7 +171,7 @@ def test_finetune_asks_for_data(tmp_path, monkeypatch, capsys):
 def test_finetune_holds_out_and_tunes_with_seven_images(tmp_path, trained, labels):
     small = "model.backbone.type=tiny data.train.img_size=64 data.train.short_size=256 data.train.min_epoch_size=16"
     head = "model.detection_head={in_channels: 64, hidden_dim: 16, num_classes: 3}"
-    overrides = [*small.split(), head, "train_cfg.epoch=1", "data.num_workers=0"]
+    overrides = [*small.split(), head, "train_cfg.epoch=1", "data.batch_size=8", "data.num_workers=0"]
     overrides += [f"data.train.path={labels}", f"train_cfg.pretrain={trained}"]
     said = train_here(tmp_path, *overrides, config="finetune")
     assert "Training on 6 of 7 images" in said

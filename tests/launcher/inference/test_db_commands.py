@@ -4,7 +4,7 @@ from tests.runs import rows, train_here
 
 SHORT = [
     *("model.type=DBNet", "model.detection_head.in_channels=32", "model.detection_head.hidden_dim=8"),
-    *("data.batch_size=4", "data.train.length=240", "data.train.word_crops=1", "data.val.type=GeneratedText"),
+    *("data.batch_size=4", "data.train.length=400", "data.train.word_crops=1", "data.val.type=GeneratedText"),
     *("data.val.limit=4", "train_cfg.epoch=1", "train_cfg.lr=0.02", "train_cfg.tune_thresholds=True"),
 ]
 
