@@ -1,4 +1,4 @@
-"""Curved words: the `ic15_cpu` model, fine-tuned on Total-Text for half an hour on two cores."""
+"""Curved words: the `ic15_cpu` model, fine-tuned on Total-Text in under half an hour on two cores."""
 
 _base_ = "finetune.py"
 data = dict(train=dict(type="PSENET_TT", holdout=0.1), test=dict(type="PSENET_TT"))
