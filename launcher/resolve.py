@@ -17,7 +17,7 @@ from typing import Any
 from psenet.configs.loader import DataOptions, Overrides, apply_options, load_config, read_config, to_plain, validate
 from psenet.configs.loader.auto import AUTO, BUDGET, EPOCH, EVAL_EVERY, auto_values, with_values
 from psenet.configs.loader.draft import Draft, plain_copy
-from psenet.configs.loader.files import RECIPES, recipe_names
+from psenet.configs.loader.files import RECIPES, is_from_recipe, recipe_names
 from psenet.configs.schema import Config, TaskConfig, TrainConfig
 from psenet.configs.schema.data import LOCATING_KEYS
 from psenet.configs.schema.training import seconds_in
@@ -300,7 +300,7 @@ def _own_keys(given: Draft) -> list[str]:
     if not given.places:
         keys = [key for key, _ in flat_config(given.values)]
         return sorted({key.rsplit(".", depth)[0] for key in keys for depth in range(key.count(".") + 1)})
-    return [key for key, place in given.places.items() if Path(place.rpartition(":")[0]).resolve().parent != RECIPES]
+    return [key for key in given.places if not is_from_recipe(given, key)]
 
 
 def _without_repeats(data: DataOptions, draft: Draft) -> DataOptions:
