@@ -20,7 +20,7 @@ from psenet.launcher.runs.start_model import copy_start
 from psenet.launcher.runtime.accelerators import Resources
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.system import files
-from psenet.system.locks import locked
+from psenet.system.locks import Mandate, locked
 
 _log = logging.getLogger(__name__)
 
@@ -121,9 +121,11 @@ class Destination:
         )
 
     @contextlib.contextmanager
-    def claimed(self, cluster: Cluster, others_run_ids: Sequence[str | None] = ()) -> Iterator["Destination"]:
+    def claimed(
+        self, cluster: Cluster, others_run_ids: Sequence[str | None] = (), mandate: Mandate | None = None
+    ) -> Iterator["Destination"]:
         """Holds the folder's lock. A command that was started again continues its run, whatever its options say."""
-        with locked(self.folder.path), undoing_on_failure(self.folder):
+        with locked(self.folder.path, mandate), undoing_on_failure(self.folder):
             refuse_users_files(self.folder)
             if not undo_overwrite(self.folder) and self._was_started_again(cluster, others_run_ids):
                 yield replace(self, resume=True, overwrite=False)

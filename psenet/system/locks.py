@@ -4,6 +4,8 @@ The operating system's lock refuses a second run at once, but many cluster mount
 So a run also holds a lease: it names itself in `.lock-holder`, and touches that file as a heartbeat. Before each
 write it checks that the file still names it. That stops a run whose folder was moved or deleted, and one that
 was suspended until another took over.
+
+Where a job elects its leader, each one has a `Mandate`, and takes the folder over from the one before at once.
 """
 
 import contextlib
@@ -18,8 +20,9 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 
@@ -35,6 +38,21 @@ _BEATS_PER_LEASE = 15
 _NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
 
 
+class Mandate(Protocol):
+    """An elected leader's right to write its job's run."""
+
+    @property
+    def job(self) -> str:
+        """The same for all leaders of one job."""
+
+    @property
+    def term(self) -> int:
+        """Higher for each later leader."""
+
+    def check(self) -> None:
+        """A guard for `files`. Its error may pass while the mandate is in doubt, and is final once another leads."""
+
+
 @dataclass(frozen=True)
 class _Holder:
     token: str
@@ -47,13 +65,17 @@ class _Holder:
     #: The folder's, by which a copy is told from it.
     inode: int
     introduction: str
+    #: Those of its mandate, if it has one.
+    job: str | None = None
+    term: int = 0
 
     @staticmethod
-    def of_this_process(folder: Path, has_lock: bool) -> "_Holder":
+    def of_this_process(folder: Path, has_lock: bool, mandate: Mandate | None) -> "_Holder":
         command = shlex.join(sys.argv).encode(errors="backslashreplace").decode()
         text = f"process {os.getpid()} on {socket.gethostname()}, since {time.strftime('%F %T')} ({command})"
         started = _started(psutil.Process())
-        return _Holder(uuid.uuid4().hex, _host(), os.getpid(), started, has_lock, folder.stat().st_ino, text)
+        holder = _Holder(uuid.uuid4().hex, _host(), os.getpid(), started, has_lock, folder.stat().st_ino, text)
+        return replace(holder, job=mandate.job, term=mandate.term) if mandate else holder
 
     @staticmethod
     def read(folder: Path) -> "_Holder | None":
@@ -61,6 +83,9 @@ class _Holder:
             return _Holder(**json.loads((folder / HOLDER).read_bytes()))
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return None
+
+    def succeeds(self, other: "_Holder") -> bool:
+        return self.job is not None and self.job == other.job and self.term > other.term
 
     def is_alive(self) -> bool:
         try:
@@ -87,20 +112,23 @@ class _Lease:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, mandate: Mandate | None = None) -> Iterator[None]:
     """A folder that is made for the lock, and gets nothing else, goes away with it."""
     folder = Path(os.path.abspath(folder))
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     with contextlib.ExitStack() as stack:
+        if mandate:
+            stack.enter_context(files.guarded(folder, mandate.check))
         try:
             with files.writing_to(folder):
                 while True:
                     folder.mkdir(parents=True, exist_ok=True)
                     lock = stack.enter_context((folder / LOCK).open("ab"))
-                    has_locks = _lock(lock.fileno(), folder)
+                    # A leader that is cut off would keep the system's lock from its successor.
+                    has_locks = not mandate and _lock(lock.fileno(), folder)
                     if (folder / LOCK).exists():  # else the run that we waited for has taken its empty folder away
                         break
-                lease = _take_lease(folder, has_locks)
+                lease = _take_lease(folder, has_locks, mandate)
                 handle = None
                 if sys.platform != "win32":  # which lets nobody move or delete a folder with an open file in it
                     stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
@@ -160,8 +188,12 @@ def _lock(descriptor: int, folder: Path) -> bool:
     raise _in_use(folder)
 
 
-def _take_lease(folder: Path, has_lock: bool) -> _Lease:
-    ours, other = _Holder.of_this_process(folder, has_lock), _Holder.read(folder)
+def _take_lease(folder: Path, has_lock: bool, mandate: Mandate | None) -> _Lease:
+    ours = _Holder.of_this_process(folder, has_lock, mandate)
+    other = _Holder.read(folder)
+    if other and ours.succeeds(other):
+        files.save_text(folder / HOLDER, json.dumps(asdict(ours)), contested=True)
+        return _Lease(folder, ours.token)
     if other and other.host != ours.host:
         _outwait(folder, other)
     elif other and not (has_lock and other.has_lock) and other.inode == ours.inode and other.is_alive():
