@@ -5,6 +5,7 @@ import pytest
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.system.telemetry import OPT_OUTS
 from tests.runs import ROOT, TINY, Command
+from tests.servers import S3Server
 
 SHARED = ROOT.parent / "shared"
 
@@ -48,3 +49,24 @@ def dist_train(python):
     return lambda *arguments, **options: python(
         ROOT / "dist_train.py", TINY, "--checkpoint", "run", *arguments, **options
     )
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch, tmp_path):
+    """The server, with this process and its commands set up for it. Tests share its bucket, and may stop it."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    if s3_server.process.poll() is not None:
+        s3_server.start()
+    return s3_server
