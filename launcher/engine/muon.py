@@ -3,8 +3,9 @@
 Directions that the gradient hardly shows then learn as fast as the loudest, which saves many steps in a short run.
 """
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import paddle
@@ -62,6 +63,22 @@ class Matrices:
         self._slots = {key: paddle.to_tensor(saved[key]) for key in keys}
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Paddle 2.6 lets NVIDIA's cards multiply float32 with three digits, too few for a Gram matrix."""
+    core = paddle.base.core
+    if not hasattr(core, "set_cublas_switch"):  # Paddle 2's builds without CUDA
+        yield
+        return
+    was_allowed = core.get_cublas_switch()
+    core.set_cublas_switch(False)
+    try:
+        yield
+    finally:
+        core.set_cublas_switch(was_allowed)
+
+
+@_without_tf32()
 def orthogonalised(matrix: paddle.Tensor, size: paddle.Tensor) -> paddle.Tensor:
     """The matrix with each singular value brought to about `size`, unless it is under a hundredth of the largest.
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import paddle
 import pytest
@@ -40,3 +42,19 @@ def test_filters_move_by_a_share_of_their_norm_and_the_rest_as_with_adam():
     assert np.vdot(moved["filters"], tensors["filters"].grad.numpy()) < 0
     for name in ("last", "bias"):
         np.testing.assert_allclose(moved[name], -0.01 * np.sign(tensors[name].grad.numpy()), atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(paddle.base.core, "get_cublas_switch"), reason="this Paddle has no switch for TF32")
+def test_tf32_is_off_for_muons_products_and_for_nothing_else(monkeypatch, request):
+    allows_tf32 = paddle.base.core.get_cublas_switch
+    request.addfinalizer(partial(paddle.base.core.set_cublas_switch, allows_tf32()))
+    paddle.base.core.set_cublas_switch(True)  # as Paddle 2.6 has it
+    seen = []
+    for owner, name in ((paddle, "matmul"), (paddle, "addmm"), (paddle.Tensor, "__matmul__")):
+        product = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, f=product, **k: seen.append(allows_tf32()) or f(*a, **k))
+    weights = parameter(np.eye(32))
+    weights.sum().backward()
+    build_optimizer({"weights": weights}, TrainConfig(epoch=1, optimizer="Muon")).step(0.01, 1)
+    assert set(seen) == {False}
+    assert allows_tf32()
