@@ -36,11 +36,9 @@ def to_input(image: np.ndarray) -> np.ndarray:
 
 def normalise(images: "paddle.Tensor") -> "paddle.Tensor":
     """Turn uint8 (N, H, W, 3) RGB into normalised float32 (N, 3, H, W). Batches travel to the device as bytes."""
-    import paddle
-
-    from psenet.system.tensors import from_array
+    from psenet.system.tensors import constant, from_array
 
     if images.place.is_cpu_place():  # NumPy transposes and broadcasts several times as fast as Paddle here
         return from_array(np.concatenate([to_input(image) for image in images.numpy()]))
     planes = images.astype("float32").transpose([0, 3, 1, 2])
-    return planes * paddle.to_tensor(SCALE) + paddle.to_tensor(OFFSET)
+    return planes * constant(SCALE) + constant(OFFSET)

@@ -34,20 +34,11 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
 
 
-@contextlib.contextmanager
-def on_host() -> Iterator[None]:
+def on_host() -> contextlib.AbstractContextManager[None]:
     """A device draws other numbers than a loader worker, which has none."""
-    import paddle
+    from psenet.system.tensors import on_device
 
-    device = paddle.get_device()
-    if device == "cpu":
-        yield
-        return
-    paddle.set_device("cpu")
-    try:
-        yield
-    finally:
-        paddle.set_device(device)
+    return on_device("cpu")
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import paddle
 from paddle.nn import functional as F
 
 from psenet.models.ops.layers import upsample_like
+from psenet.system.tensors import constant
 
 NEGATIVES_PER_POSITIVE = 3
 DICE_SMOOTHING = 0.002
@@ -48,7 +49,7 @@ def unpack_masks(masks: paddle.Tensor, maps: int) -> tuple[paddle.Tensor, paddle
     the targets (N, maps, H, W), which are the text and then the kernels from largest to smallest.
     """
     batch, _, height, width = masks.shape
-    bits = paddle.to_tensor(1 << np.arange(8, dtype=np.uint8)).reshape([8, 1, 1])
+    bits = constant(1 << np.arange(8, dtype=np.uint8).reshape(8, 1, 1))
     planes = paddle.bitwise_and(masks.unsqueeze(2), bits).reshape([batch, -1, height, width])
     planes = planes[:, : maps + 1].astype("bool").astype("float32")
     return planes[:, :1], planes[:, 1:]
