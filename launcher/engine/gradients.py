@@ -20,7 +20,7 @@ import paddle
 from psenet.errors import ConfigError
 from psenet.launcher.engine.in_place import dense_float32, suits, view
 from psenet.launcher.runtime.process_group import ProcessGroup
-from psenet.system.tensors import sharing
+from psenet.system.tensors import constant, sharing
 
 _BUCKET_VALUES = 2**22
 _CACHED_VALUES = 2**15
@@ -68,8 +68,14 @@ def build_gradients(parameters: Sequence[paddle.Tensor], group: ProcessGroup, ma
 
 
 class Gradients:
+    """With `overlap`, buckets leave during the last backward pass, as soon as they and those before them are whole.
+
+    That pass may have all-reduces of its own, as with `sync_bn`. They cut it into turns, and all ranks must send a
+    bucket in the same turn, though their graphs may differ. So each takes the turn in which rank 0 had it whole in the
+    step before, and leaves at that turn's end at the latest. The first step has nothing to go by, and sends last.
+    """
+
     def __init__(self, parameters: Sequence[paddle.Tensor], group: ProcessGroup, overlap: bool) -> None:
-        """`overlap` sends each bucket during the last backward pass, as soon as it and those before it are whole."""
         self._parameters = parameters
         self._group = group
         self._buckets = list(buckets(parameters)) if group.size > 1 and parameters else []
@@ -77,18 +83,32 @@ class Gradients:
         self._running: list[Any] = []
         #: During the last backward pass, the whole gradients so far by parameter number. Else None.
         self._whole: dict[int, paddle.Tensor] | None = None
-        #: Whether a gradient arrived in several pieces, as that of a shared layer does under `recompute`.
-        self._came_in_pieces = False
-        self._overlap = overlap
-        if overlap and self._buckets:
+        self._turn = 0
+        #: For each bucket, the turn in which it leaves.
+        self._agreed_turns = [math.inf] * len(self._buckets)
+        #: For the first buckets, the turn in which this rank had them whole.
+        self._own_turns: list[int] = []
+        #: Whether a bucket may lack a gradient that came late, or in pieces as a shared layer's under `recompute`.
+        self._sent_too_early = False
+        self._overlap = overlap and bool(self._buckets)
+        if self._overlap:
             for number, parameter in enumerate(parameters):
                 if not parameter.stop_gradient:
                     parameter.register_hook(partial(self._arrive, number))
 
     def backward(self, loss: paddle.Tensor, last: bool) -> None:
-        self._whole = {} if last and self._overlap else None
-        loss.backward()
-        self._whole = None
+        if not (last and self._overlap):
+            loss.backward()
+            return
+        self._whole = {}
+        self._turn = 0
+        self._own_turns = []
+        self._group.before_all_reduce = self._end_turn
+        try:
+            loss.backward()
+        finally:
+            self._whole = None
+            self._group.before_all_reduce = None
 
     def exchange(self, values: paddle.Tensor) -> list[float]:
         """Sum the gradients and `values` over all ranks. Returns the latter, and then the gradient's squared norm.
@@ -98,36 +118,65 @@ class Gradients:
         gradients = [dense_gradient(parameter) for parameter in self._parameters]
         if not self._buckets:
             return self._group.read(paddle.concat([values, squared_norm(gradients)]))
-        flags = [*(gradient is not None for gradient in gradients), self._came_in_pieces]
-        own, values = values, paddle.concat([paddle.to_tensor([float(flag) for flag in flags]), values])
+        notes = [self._sent_too_early, *(gradient is not None for gradient in gradients), *self._proposed_turns()]
+        message = paddle.concat([constant(np.array(notes, np.float32)), values])
         rest = [self._flatten(bucket, gradients) for bucket in self._buckets[len(self._sent) :]]
-        self._group.all_reduce(*rest, values)
+        self._group.all_reduce(*rest, message)
         while self._running:
             self._running.pop().wait()
-        sums, self._sent = [*self._sent, *rest], []
-        totals = self._group.read(paddle.concat([values, squared_norm(sums)]))
-        if totals[len(gradients)]:
-            self._came_in_pieces = self._overlap = False
-            return self.exchange(own)
+        sums = [*self._sent, *rest]
+        self._sent = []
+        sent_too_early, *totals = self._group.read(paddle.concat([message, squared_norm(sums)]))
+        if sent_too_early:
+            self._sent_too_early = False
+            self._overlap = False
+            return self.exchange(values)
+        users, totals = totals[: len(gradients)], totals[len(gradients) :]
+        self._agreed_turns, totals = totals[: len(self._buckets)], totals[len(self._buckets) :]
+        self._set_gradients(sums, users)
+        return totals
+
+    def _proposed_turns(self) -> list[int]:
+        """Only rank 0 proposes, so the sums are its own. A bucket that it never had whole gets the last turn."""
+        if self._group.rank:
+            return [0] * len(self._buckets)
+        return self._own_turns + [self._turn] * (len(self._buckets) - len(self._own_turns))
+
+    def _set_gradients(self, sums: list[paddle.Tensor], users: list[float]) -> None:
         for bucket, flat in zip(self._buckets, sums, strict=True):
             start = 0
             for number in bucket:
                 parameter = self._parameters[number]
-                if totals[number]:
+                if users[number]:
                     parameter.grad = flat[start : start + _count(parameter)].reshape(parameter.shape)
                 start += _count(parameter)
-        return totals[len(flags) :]
 
     def _arrive(self, number: int, gradient: paddle.Tensor) -> None:
         if self._whole is None:
             return
         earlier = self._parameters[number].grad
-        self._came_in_pieces |= number in self._whole
+        is_late = bool(self._sent) and number >= self._buckets[len(self._sent) - 1][-1]
+        self._sent_too_early |= is_late or number in self._whole
         self._whole[number] = gradient if earlier is None else gradient + earlier
-        for bucket in self._buckets[len(self._sent) :]:  # in one order on all ranks, whatever their graphs
+        for bucket in self._buckets[len(self._own_turns) :]:
             if not all(member in self._whole for member in bucket):
+                break
+            self._own_turns.append(self._turn)
+        self._send_due(len(self._own_turns))
+
+    def _end_turn(self) -> None:
+        self._send_due(len(self._buckets))
+        self._turn += 1
+
+    def _send_due(self, count: int) -> None:
+        """Those of the first `count` buckets whose turn has come."""
+        assert self._whole is not None
+        for index in range(len(self._sent), count):
+            if self._agreed_turns[index] > self._turn:
                 return
-            self._sent.append(self._flatten(bucket, self._whole))
+            bucket = self._buckets[index]
+            gradients = {number: self._whole.get(number, self._parameters[number].grad) for number in bucket}
+            self._sent.append(self._flatten(bucket, gradients))
             self._running.append(self._group.start_all_reduce(self._sent[-1]))
 
     def _flatten(

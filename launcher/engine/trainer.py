@@ -51,8 +51,7 @@ class Trainer:
         parameters = [*self.model.parameters(), *self._extra.values()]
         self._parameters = parameters
         self._shards = Shards(shards, options.seed, task, self.model, parameters, group) if shards else None
-        # Between the collectives of `sync_bn`, ranks whose graphs differ would send their buckets at different points.
-        self._exchange = Exchange(parameters, group, not options.sync_bn)
+        self._exchange = Exchange(parameters, group, may_overlap=True)
         self._scaler = LossScaler() if options.precision == "float16" else None
         self._average = MovingAverage(self.model, options.ema, group.threads) if options.ema else None
         self._keys: list[str] | None = None

@@ -7,7 +7,7 @@ waits where their result is read. At a meeting the ranks also see whether they a
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,8 @@ class ProcessGroup:
         self.waited = 0.0
         #: Seconds spent in gloo, once all had arrived.
         self.transferred = 0.0
+        #: Set by one who starts collectives of its own meanwhile, and must keep them in one order with these.
+        self.before_all_reduce: Callable[[], None] | None = None
         self._meetings = 0
         self._gatherings = 0
         #: The store cannot delete. No rank gets two meetings ahead of another, so two counters will do.
@@ -60,6 +62,8 @@ class ProcessGroup:
 
     def all_reduce(self, *tensors: paddle.Tensor) -> None:
         """Replace each with its sum over all ranks."""
+        if self.before_all_reduce:
+            self.before_all_reduce()
         if self.size > 1:
             with self._collective():
                 for tensor in tensors:

@@ -15,9 +15,9 @@ def test_synchronising_keeps_the_weights_and_leaves_frozen_layers_frozen():
     freeze(model.backbone.stem)
     before = model.state_dict()
     exchanged = []
-    synchronise_batch_norm(model, SimpleNamespace(rank=0, size=1, all_reduce=exchanged.append))
+    synchronise_batch_norm(model, SimpleNamespace(all_reduce=exchanged.append))
     model(paddle.randn([2, 3, 64, 64]))
-    assert len(exchanged) == sum(isinstance(layer, nn.BatchNorm2D) for layer in model.sublayers()) - 1
+    assert len(exchanged) == 2 * (sum(isinstance(layer, nn.BatchNorm2D) for layer in model.sublayers()) - 1)
     assert [(key, id(value)) for key, value in model.state_dict().items()] == [(k, id(v)) for k, v in before.items()]
 
 
