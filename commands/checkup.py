@@ -24,6 +24,7 @@ from psenet.errors import InputError, Interrupted, RunError
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.metrics import Row, read_rows
 from psenet.launcher.runtime.accelerators import Placement, accelerator, count_devices, place
+from psenet.launcher.runtime.environment import GPU_WHEEL
 from psenet.launcher.runtime.node import Work
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.supervisor import Supervisor
@@ -94,7 +95,7 @@ def _paddle(visible: dict[str, int]) -> Iterator[Finding]:
         remedy = "If there is one, check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
         yield Finding("note", "Devices", "CPU only: this GPU build sees no GPU", remedy)
     elif shutil.which("nvidia-smi"):
-        remedy = "To use a GPU, run `pip uninstall paddlepaddle` and then `pip install paddlepaddle-gpu`."
+        remedy = f"To use a GPU, run `pip uninstall paddlepaddle`, and then install {GPU_WHEEL}"
         yield Finding("note", "Devices", "CPU only, though an NVIDIA driver is installed", remedy)
     else:
         yield Finding("ok", "Devices", "CPU only")

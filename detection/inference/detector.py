@@ -125,6 +125,7 @@ def _open_as_guest(model: Model, device: str) -> Network:
         paddle.base.core.set_num_threads(placement.threads)
     chosen = paddle.get_device() if paddle.get_device().startswith(placement.device) else placement.device
     with _paddle_on(chosen):
+        placement.accelerator.check()
         state = paddle.get_rng_state()  # new layers draw their first weights, which would divert a seeded program
         try:
             network = model.runtime.open(placement)
@@ -135,12 +136,7 @@ def _open_as_guest(model: Model, device: str) -> Network:
 
 @contextlib.contextmanager
 def _paddle_on(device: str) -> Iterator[None]:
-    import paddle
+    from psenet.system.tensors import on_device
 
-    with _PADDLE_LOCK:
-        previous = paddle.get_device()
-        paddle.set_device(device)
-        try:
-            yield
-        finally:
-            paddle.set_device(previous)
+    with _PADDLE_LOCK, on_device(device):
+        yield

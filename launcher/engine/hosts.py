@@ -59,11 +59,12 @@ class _Alone(Host):
     def __init__(self, close: Close) -> None:
         import paddle
 
+        placement = Placement(paddle.get_device().partition(":")[0], ranks=1, local_ranks=1, threads=1)
+        placement.accelerator.check()
         self._stack = contextlib.ExitStack()
         self._display = self._stack.enter_context(Display())
         self._stack.enter_context(messages_to(self._display.say))
         script = Path(getattr(sys.modules["__main__"], "__file__", "run"))
-        placement = Placement(paddle.get_device().partition(":")[0], ranks=1, local_ranks=1, threads=1)
         self._session = ScriptSession(self._display, Limits(), placement, [str(script), *sys.argv[1:]], script.stem)
         self._is_looping = False
         super().__init__(group_here(placement, self._session), close)

@@ -7,9 +7,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from psenet.errors import ConfigError
+from psenet.errors import ConfigError, InputError
 from psenet.launcher.runtime.cluster import ONE_MACHINE, Cluster
-from psenet.launcher.runtime.environment import import_paddle, keep_freed_memory, requested_threads, warnings_passed_on
+from psenet.launcher.runtime.environment import (
+    GPU_WHEEL,
+    import_paddle,
+    keep_freed_memory,
+    paddle_version,
+    requested_threads,
+    warnings_passed_on,
+)
 from psenet.system import opencv
 from psenet.system.logs import counted
 from psenet.system.machine import usable_cores
@@ -29,6 +36,8 @@ class Accelerator:
     backend = "xccl"
     #: Whether it computes on the host's own cores and memory, and so never works ahead of Python.
     is_host = False
+    #: What Paddle needs to compute on it.
+    software = "the Paddle build or plug-in that fits the device and its driver"
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -79,8 +88,32 @@ class Accelerator:
 
         os.environ[self.selection_variable] = str(index)
         with warnings_passed_on():
-            paddle.set_device(f"{self.name}:{index}")
-            paddle.zeros([1]).numpy()  # Paddle looks at a device when it first uses it
+            with self._refusing_errors():
+                paddle.set_device(f"{self.name}:{index}")
+            self.check()
+
+    def check(self) -> None:
+        """Refuse the present device if it cannot compute. A card that Paddle has no kernels for may just give zeros."""
+        import paddle
+
+        with self._refusing_errors():
+            found = (paddle.full([3], 2.0, "float32") * paddle.to_tensor([1, 2, 3], "float32")).sum().item()
+        if found != 12:
+            raise self._refusal(f"2 * (1 + 2 + 3) gave {found:g}")
+
+    @contextlib.contextmanager
+    def _refusing_errors(self) -> Iterator[None]:
+        """Paddle 3 raises this for such a card. The driver's own errors, which may pass, are of other types."""
+        try:
+            yield
+        except RuntimeError as error:
+            raise self._refusal(str(error).strip()) from error
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(
+            f"Paddle {paddle_version()} cannot compute on this {self.name.upper()}: {reason}\n"
+            f"Use --device cpu, or install {self.software}"
+        )
 
     @contextlib.contextmanager
     def raising_memory_errors(self) -> Iterator[None]:
@@ -138,12 +171,16 @@ class Cpu(Accelerator):
         paddle.set_device("cpu")
         keep_freed_memory()
 
+    def check(self) -> None:
+        pass
+
     def configure_inference(self, config: Any, index: int) -> None:
         pass
 
 
 class Gpu(Accelerator):
     backend, visibility_variable = "nccl", "CUDA_VISIBLE_DEVICES"
+    software = GPU_WHEEL
 
     def count(self) -> int:
         import paddle
@@ -172,6 +209,7 @@ class Gpu(Accelerator):
 
 class Xpu(Accelerator):
     backend, visibility_variable = "bkcl", "XPU_VISIBLE_DEVICES"
+    software = "the paddlepaddle-xpu that fits the device and its driver"
 
     def count(self) -> int:
         import paddle
@@ -336,9 +374,10 @@ def _choose(device: str, visible: Mapping[str, int]) -> Accelerator:
     if device == "auto" or device in names:
         return accelerator(names[0] if device == "auto" else device)
     if device in ("gpu", "xpu"):
+        kind = accelerator(device)
         raise ConfigError(
-            f"--device is {device}, but Paddle sees no {device.upper()}. Install paddlepaddle-{device} and check "
-            f"{accelerator(device).visibility_variable}, or use --device cpu. `psenet doctor` shows what is installed."
+            f"--device is {device}, but Paddle sees no {device.upper()}. `psenet doctor` shows what is installed. "
+            f"Check {kind.visibility_variable}, use --device cpu, or install {kind.software}"
         )
     raise ConfigError(
         f"--device is {device!r}, and Paddle has no such device here. Set it to one of auto, {', '.join(names)}, "

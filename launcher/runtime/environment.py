@@ -24,6 +24,9 @@ from psenet.system.processes import STOP_SIGNALS
 
 _log = logging.getLogger(__name__)
 
+#: Paddle 2's wheels have no kernels for newer cards, such as the H100.
+GPU_WHEEL = "Paddle 3's GPU wheel for your CUDA version, from https://www.paddlepaddle.org.cn/en/install/quick"
+
 _GLOG_PREFIX = re.compile(r"^[WE]\d{4} [^]]*] ")
 #: Every start prints the versions of the device and its libraries as warnings.
 _VERSION_NOTE = re.compile(r"Please NOTE|device: \d+, cuDNN Version")
@@ -114,8 +117,7 @@ def import_paddle() -> None:
         return
     if importlib.util.find_spec("paddle") is None:
         raise InputError(
-            "PaddlePaddle is not installed. Run `pip install paddlepaddle`, "
-            "or `pip install paddlepaddle-gpu` on a machine with NVIDIA GPUs."
+            f"PaddlePaddle is not installed. Run `pip install paddlepaddle`, or for NVIDIA GPUs install {GPU_WHEEL}"
         )
     settings = paddle_settings()
     if "MKL_DEBUG_CPU_TYPE" in settings:  # MKL reads it at its first use, not at the import

@@ -24,16 +24,18 @@ namespace {
 constexpr size_t kDevices = 2, kIdBytes = 32, kMemory = size_t(1) << 33;
 thread_local int current = 0;
 std::atomic<long> reads{0};
+thread_local long writes = 0;  // those of a thread that prefetches hold up no step
 std::atomic<bool> counting{false}, exhausted{false}, broken{false};
 
-// A copy on its way into a CPU kernel is the simulation's own. Any other is one that a GPU would make too.
+// A copy on its way into or out of a CPU kernel is the simulation's own. Any other is one that a GPU would make too.
 bool ForKernel() {
   thread_local std::unordered_map<void*, bool> known;  // looking an address up takes milliseconds
   void* frames[16];
   for (int index = 0, count = backtrace(frames, 16); index < count; ++index) {
     auto [entry, is_new] = known.emplace(frames[index], false);
     if (Dl_info info; is_new && dladdr(frames[index], &info) && info.dli_sname)
-      entry->second = strstr(info.dli_sname, "TransDataPlace") || strstr(info.dli_sname, "PrepareData");
+      for (const char* name : {"TransDataPlace", "PrepareData", "TransDataBackend"})
+        entry->second |= strstr(info.dli_sname, name) != nullptr;
     if (entry->second) return true;
   }
   return false;
@@ -49,6 +51,13 @@ C_Status Read(C_Device device, void* to, const void* from, size_t size) {
     if (broken) return C_INTERNAL_ERROR;
     ++reads;
   }
+  return Copy(device, to, from, size);
+}
+
+C_Status Write(C_Device device, void* to, const void* from, size_t size) {
+  static const bool lacks_kernels = getenv("SIM_LACKS_KERNELS");  // like a card that the wheel was not built for
+  if (lacks_kernels && ForKernel()) return memset(to, 0, size), C_SUCCESS;
+  if (counting && !ForKernel()) ++writes;
   return Copy(device, to, from, size);
 }
 
@@ -145,6 +154,7 @@ extern "C" {
 
 // For the tests, through ctypes.
 long sim_reads() { return counting = true, reads; }
+long sim_writes() { return counting = true, writes; }
 void sim_exhaust() { exhausted = true; }
 void sim_break() { broken = true; }
 
@@ -184,8 +194,9 @@ void InitPlugin(CustomRuntimeParams* parameters) {
     return Set(total, kMemory), Set(free, exhausted ? 0 : kMemory);
   };
   api.device_min_chunk_size = [](C_Device, size_t* size) { return Set(size, 256); };
-  api.memory_copy_h2d = api.memory_copy_d2d = Copy, api.memory_copy_d2h = Read;
-  api.async_memory_copy_h2d = api.async_memory_copy_d2d = OnStream<Copy>, api.async_memory_copy_d2h = OnStream<Read>;
+  api.memory_copy_h2d = Write, api.memory_copy_d2d = Copy, api.memory_copy_d2h = Read;
+  api.async_memory_copy_h2d = OnStream<Write>, api.async_memory_copy_d2d = OnStream<Copy>;
+  api.async_memory_copy_d2h = OnStream<Read>;
 
   api.xccl_get_unique_id_size = [](size_t* size) { return Set(size, kIdBytes); };
   api.xccl_get_unique_id = [](C_CCLRootId* id) {

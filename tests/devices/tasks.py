@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import psenet
@@ -19,19 +20,34 @@ def plug_in():
     return ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], "libsim.so")))
 
 
-class Counting(TextDetection):
-    """Logs how many copies to the host rank 0 has made so far, and where its batch lies."""
+def counted(values, inputs):
+    """Adds how many copies that wait rank 0's thread has made so far, and whether its batch lies on the device."""
+    weight = paddle.distributed.get_world_size() * (paddle.distributed.get_rank() == 0)  # the log has the ranks' mean
+    copies = {"reads": weight * plug_in().sim_reads(), "writes": weight * plug_in().sim_writes()}
+    return values | copies | {"prefetched": float(inputs.place.is_custom_place())}
 
-    def __init__(self):
+
+class CountingDetector(TextDetection):
+    def __init__(self, overrides):
         recorder._BACKUP_SECONDS = (600, 600)  # a backup copies all
-        super().__init__(
-            psenet.load_config(TINY, ["data.train.img_size=32", "model.detection_head.loss_kernel.gap_weight=0.2"])
-        )
+        super().__init__(psenet.load_config(TINY, ["data.train.img_size=32", *overrides]))
 
     def loss(self, model, batch):
-        weight = 2 * (paddle.distributed.get_rank() == 0)  # the ranks' values are averaged
-        prefetched = batch["images"].place.is_custom_place()
-        return super().loss(model, batch) | {"reads": weight * plug_in().sim_reads(), "prefetched": float(prefetched)}
+        return counted(super().loss(model, batch), batch["images"])
+
+
+class CountingTask(Bare):
+    def __init__(self, copies=0):
+        recorder._BACKUP_SECONDS = (600, 600)
+        self.copies = copies
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(4, 32), nn.BatchNorm1D(32), nn.Linear(32, 32), nn.Linear(32, 3))
+
+    def loss(self, model, batch):
+        for _ in range(self.copies):
+            paddle.to_tensor([1.0])
+        return counted({"loss": super().loss(model, batch)}, batch[0])
 
 
 class Recomputed(Bare):

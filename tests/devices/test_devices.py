@@ -96,17 +96,62 @@ def test_evaluate_predict_and_export_give_what_the_cpu_does(tmp_path, python, de
         np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), wanted, atol=1e-4 * np.abs(wanted).max())
 
 
-def test_batches_are_prefetched_and_a_step_copies_to_the_host_once(tmp_path, python, simulated):
-    options = (
-        "-o",
-        "train_cfg.accumulate=3",
-        "train_cfg.ema=0.9",
-        "train_cfg.sync_bn=True",
-        "train_cfg.clip_grad=0.01",
-    )
-    python(*task(tmp_path, "Counting"), "--checkpoint", "run", *options, env=simulated).finish()
-    assert np.diff(column(tmp_path / "run", "reads")) == pytest.approx([1, 1, 1], abs=1e-3)
-    assert column(tmp_path / "run", "prefetched") == pytest.approx([1] * 4)
+DB = ["model.type=DBNet", "model.detection_head={in_channels: 16, loss_probability: {type: BCELoss}}"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "options", "writes"),
+    [
+        (
+            "CountingDetector",
+            {"overrides": ["model.detection_head.loss_kernel.gap_weight=0.2"]},
+            ("-o", "train_cfg.accumulate=3", "train_cfg.ema=0.9", "train_cfg.sync_bn=True", "train_cfg.clip_grad=0.01"),
+            0,
+        ),
+        ("CountingDetector", {"overrides": DB}, ("--nprocs", "1", "-o", "train_cfg.optimizer=SGD"), 0),
+        ("CountingTask", {"copies": 2}, ("--nprocs", "1", "-o", "train_cfg.optimizer=Muon"), 2),
+    ],
+    ids=["PSENet", "DBNet", "a task that makes two copies itself"],
+)
+def test_batches_are_prefetched_and_a_step_waits_only_for_one_read(
+    tmp_path, python, simulated, kind, arguments, options, writes
+):
+    python(*task(tmp_path, kind, **arguments), "--checkpoint", "run", *options, env=simulated).finish()
+    run = tmp_path / "run"
+    assert np.diff(column(run, "reads"))[-3:] == pytest.approx([1, 1, 1], abs=1e-3)
+    assert np.diff(column(run, "writes"))[-1] == pytest.approx(writes, abs=1e-3)  # the first steps copy constants
+    assert column(run, "prefetched")[-4:] == pytest.approx([1] * 4)
+
+
+EVERY_WAY_IN = """
+import sys
+import paddle
+import psenet
+from psenet.commands import main
+from psenet.errors import InputError
+
+config, model = sys.argv[1:]
+commands = [("train", config), ("run", "script.py"), ("doctor",), ("evaluate", model), ("predict", model, "a.png")]
+for name, *rest in commands:
+    ranks = () if name == "predict" else ("--nprocs", "1")
+    print("EXIT", main([name, "--device", "sim", *ranks, *rest]))
+paddle.set_device("sim")
+for start in (lambda: psenet.Detector(model, device="sim"), lambda: psenet.Run({})):
+    try:
+        start()
+    except InputError as error:
+        print(error, "EXIT", error.exit_code)
+"""
+
+
+def test_a_device_that_gives_zeros_is_refused_on_every_way_in(tmp_path, python, simulated):
+    (tmp_path / "a.png").write_bytes(encode_png(GeneratedText("val")[0].image))
+    (tmp_path / "script.py").write_text("print('It went on')")
+    variables = simulated | {"SIM_LACKS_KERNELS": "1", "PYTHONUNBUFFERED": "1"}
+    output = python("-c", EVERY_WAY_IN, write_config(tmp_path, "Bare"), RUN, env=variables).finish()
+    refusal = r"cannot compute on this SIM: 2 \* \(1 \+ 2 \+ 3\) gave 0\nUse --device cpu, or install .*\s+EXIT 2"
+    assert len(re.findall(refusal, output)) == 7, output
+    assert not re.search("Traceback|Restarting|It went on", output)
 
 
 def test_a_gradient_that_arrives_in_pieces_is_summed_whole(tmp_path, python, device, variables):

@@ -34,7 +34,7 @@ def test_cpu_ranks_share_out_the_cores_unless_the_user_sets_the_threads(monkeypa
     ("arguments", "message"),
     [
         (("auto", 4, 2, "linux"), "--nprocs is 4, but the number of visible GPUs is 2"),
-        (("gpu", 1, 0, "linux"), "Paddle sees no GPU"),
+        (("gpu", 1, 0, "linux"), "Paddle sees no GPU.* install Paddle 3's GPU wheel for your CUDA version"),
         (("npu", 1, 2, "linux"), "no such device here. Set it to one of auto, gpu, cpu"),
         (("auto", 0, 0, "linux"), "--nprocs is 0"),
         (("auto", 2, 2, "win32"), "only one rank on Windows. Use --nprocs 1"),
