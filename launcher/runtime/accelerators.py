@@ -17,6 +17,7 @@ from psenet.launcher.runtime.environment import (
     requested_threads,
     warnings_passed_on,
 )
+from psenet.launcher.runtime.slurm_devices import own_devices
 from psenet.system import opencv
 from psenet.system.logs import counted
 from psenet.system.machine import usable_cores
@@ -309,13 +310,15 @@ def place(
         if nprocs not in (None, 1, cluster.nodes, cluster.on_this_machine):
             started = counted(cluster.nodes, "rank")
             raise ConfigError(f"--nprocs is {nprocs}, but {cluster.name} started {started}. Leave it out.")
-        nprocs = 1
+        nprocs = None if cluster.are_slurm_tasks and nprocs is None else 1
     visible = count_devices() if visible is None else visible
     kind = _choose(device, visible)
     indices: list[int] = []
     if not kind.is_host:
         indices = kind.selected(visible[kind.name])
-        if len(indices) >= cluster.on_this_machine:  # else the launcher has picked this node's device
+        if cluster.are_slurm_tasks:
+            indices = own_devices(indices, are_all=kind.visibility_variable not in os.environ)
+        elif len(indices) >= cluster.on_this_machine:  # else the launcher has picked this node's device
             indices = indices[cluster.local_index :]
         nprocs = nprocs or (1 if platform in _ONE_RANK_ONLY else len(indices))
         if nprocs > len(indices):

@@ -22,6 +22,8 @@ class Cluster:
     one_rank_each: bool = False
     on_this_machine: int = 1
     local_index: int = 0
+    #: Whether those share out the machine's devices as tasks of `srun`, and may so get more than one.
+    are_slurm_tasks: bool = False
     #: Nodes with another belong to another job.
     job_id: str = ""
     #: How a launcher names this start of the command, and its earlier starts, whose run this one must continue.
@@ -101,6 +103,7 @@ def _from_slurm() -> Cluster | None:
         # Below the ports that Linux hands out by itself, and apart for jobs that share a machine.
         master=(first_host(variables["SLURM_STEP_NODELIST"]), 20_000 + (job * 16 + step) % 12_000),
         one_rank_each=on_this_machine > 1,
+        are_slurm_tasks=on_this_machine > 1,
         on_this_machine=on_this_machine,
         local_index=int(variables.get("SLURM_LOCALID", 0)),
         job_id=f"slurm {job}.{step}",
