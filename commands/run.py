@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from psenet.launcher.engine.session import FolderOptions, Limits
-    from psenet.launcher.runtime.cluster import find_cluster
+    from psenet.launcher.runtime.launchers import find_cluster
     from psenet.launcher.script import Script, run_script
 
     script = Script(arguments.script, arguments.arguments, arguments.is_module, arguments.restart_args)

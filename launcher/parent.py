@@ -1,35 +1,38 @@
-"""The process that a user starts. It never trains: it finds the other nodes, and makes attempts until one ends well."""
+"""The process that a user starts. It never trains: it finds the other nodes, and leads them or follows."""
 
+import abc
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from psenet.errors import ConfigError, Interrupted, NonFiniteError, PSENetError, RunError, StorageError
+from psenet.errors import ConfigError, Interrupted, RunError
+from psenet.launcher.attempts import Attempts, stall_timeout
 from psenet.launcher.engine.display import Display
 from psenet.launcher.engine.session import Limits, Session
+from psenet.launcher.runs.deputy import Deputy
 from psenet.launcher.runs.destination import Destination
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runtime.accelerators import Placement, Resources, check_ranks, describe_change, place_as_before
-from psenet.launcher.runtime.cluster import Cluster, launched_by_paddle
-from psenet.launcher.runtime.in_process import run_here
-from psenet.launcher.runtime.link import DeviceMemoryError
+from psenet.launcher.runtime.cluster import Cluster
+from psenet.launcher.runtime.environment import import_paddle
+from psenet.launcher.runtime.launchers import launched_by_paddle
 from psenet.launcher.runtime.node import Work
-from psenet.launcher.runtime.rendezvous import Facts, Follower, Identity, Leader
+from psenet.launcher.runtime.rendezvous.follower import Follower
+from psenet.launcher.runtime.rendezvous.leader import Deposed, Leader
+from psenet.launcher.runtime.rendezvous.master import Office, master_of
+from psenet.launcher.runtime.rendezvous.terms import Attempt, Ending, Facts, Identity, Past
 from psenet.launcher.runtime.signals import StopSignals
+from psenet.launcher.runtime.starter import Starter
 from psenet.launcher.runtime.supervisor import Supervisor
+from psenet.launcher.runtime.wire import Wire
 from psenet.launcher.verify import verify
 from psenet.system import processes
-from psenet.system.logs import counted, messages_to
+from psenet.system.logs import messages_to
 
 _log = logging.getLogger(__name__)
-
-STALL_SECONDS = 900
-RESTARTS = 3
-#: These would only happen again.
-_LASTING = (NonFiniteError, StorageError, DeviceMemoryError)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,36 @@ class Outcome:
     metrics: dict[str, dict[str, Any]]
 
 
+class Program(abc.ABC):
+    """What a command trains, on the node that leads and on one that follows. A node may be each in turn."""
+
+    def __init__(self, parent: "Parent", destination: Destination, settings: dict[str, Any]) -> None:
+        """`settings` must be the same on all nodes."""
+        self.parent = parent
+        self.destination = destination
+        self._settings = settings
+
+    @abc.abstractmethod
+    def lead(self, leader: Leader, placement: Placement) -> Outcome: ...
+
+    @abc.abstractmethod
+    def set_up(self, follower: Follower, setup: Any, number: int) -> Facts: ...
+
+    @abc.abstractmethod
+    def work(self, attempt: Attempt) -> Work:
+        """That of this node's ranks, once it leads or is set up."""
+
+    def introduce(self, before: Resources | None) -> tuple[Identity, Placement]:
+        parent = self.parent
+        placement = place_as_before(parent.device, parent.nprocs, parent.cluster, before)
+        if before and not parent.cluster.may_change and (change := describe_change(before, placement)):
+            _log.warning(change)
+        return Identity.of(parent.cluster, placement, self._settings), placement
+
+    def check_place(self, place: Any) -> None:
+        pass
+
+
 @dataclass(frozen=True)
 class Parent:
     cluster: Cluster
@@ -53,12 +86,16 @@ class Parent:
     display: Display
     device: str
     nprocs: int | None
+    #: These last from one leader to the next.
+    past: Past = field(default_factory=Past)
+    deputy: Deputy = field(default_factory=Deputy)
+    starter: Starter = field(default_factory=Starter)
 
     @staticmethod
     @contextlib.contextmanager
     def started(cluster: Cluster, limits: Limits, device: str, nprocs: int | None) -> Iterator["Parent"]:
         check_ranks(nprocs)
-        if limits.debug and (cluster.nodes > 1 or (nprocs or 1) > 1):
+        if limits.debug and (cluster.nodes > 1 or cluster.etcd or (nprocs or 1) > 1):
             raise ConfigError("--debug runs one rank in this process. Leave out --nprocs and --nnodes.")
         if launched_by_paddle():  # the launcher's own death would leave this process running
             processes.signal_on_parent_death("SIGKILL")
@@ -69,63 +106,42 @@ class Parent:
                 display.record(str(error))
                 raise
 
-    def introduce(self, settings: dict[str, Any], before: Resources | None) -> tuple[Identity, Placement]:
-        """`settings` must be the same on all nodes. `before` is what the run last trained on."""
-        placement = place_as_before(self.device, self.nprocs, self.cluster, before)
-        if change := before and describe_change(before, placement):
-            _log.warning(change)
-        return Identity.of(self.cluster, placement, settings), placement
+    def take_part(self, program: Program) -> Outcome:
+        master = master_of(self.cluster, self.signals, self._node_timeout, self.past)
+        if self.cluster.nodes > 1:
+            import_paddle()  # which would hold up the heartbeats
+        with contextlib.closing(self.starter):
+            while True:
+                found = master.find(self.deputy.holds_states)
+                if isinstance(found, Office):
+                    outcome = self._lead(program, found)
+                else:
+                    ending = self._follow(program, found) if isinstance(found, Wire) else found
+                    outcome = ending and Outcome(**ending.result())
+                if outcome:
+                    return outcome
 
-    def leader(self, identity: Identity, before: Resources | None) -> Leader:
-        return Leader(self.cluster, identity, self.signals, self._node_timeout, before)
+    @contextlib.contextmanager
+    def claimed(self, destination: Destination, leader: Leader, run_ids: Sequence[str | None]) -> Iterator[Destination]:
+        with destination.claimed(leader.cluster, run_ids, leader.term) as claimed:
+            if claimed.in_place:
+                self.deputy.hand_down(claimed.folder)
+            yield claimed
 
-    def follower(self, settings: dict[str, Any]) -> Follower:
-        return Follower(self.cluster, lambda before: self.introduce(settings, before), self.signals, self._node_timeout)
+    def run(self, program: Program, session: Session, leader: Leader, supervisor: Supervisor, samples: int = 0) -> Any:
+        """Returns rank 0's result. `samples` is as for `Attempts`."""
+        supervisor = replace(supervisor, starter=self.starter)
+        return Attempts(leader, session, supervisor, self.limits, samples).run(program.work)
 
-    def run(
-        self, work: Callable[[int], Work], facts: Facts, session: Session, leader: Leader, supervisor: Supervisor
-    ) -> Any:
-        """Returns rank 0's result. `work` takes the number of attempts so far."""
-        supervisor = replace(supervisor, listener=session, stall_timeout=self._stall_timeout)
-        with contextlib.closing(supervisor.starter):
-            return self._attempt(work, facts, session, leader, supervisor)
-
-    def _attempt(
-        self, work: Callable[[int], Work], facts: Facts, session: Session, leader: Leader, supervisor: Supervisor
-    ) -> Any:
-        attempts = 0
-        restarts = 0
-        while True:
-            step = session.step
-            others = leader.agree(facts)
-            session.hosts[1:] = [node.host for node in others]
-            try:
-                run = run_here if self.limits.debug else Supervisor.run
-                result = run(supervisor, work(attempts), others)[0]
-                session.flush()
-                return result
-            except Exception as error:
-                self._prepare_restart(session, error, step)
-                attempts += 1
-                restarts = 1 if session.step > step else restarts + 1
-                allowed = self._restarts_allowed(session)
-                if restarts > allowed:
-                    raise RunError(
-                        f"Giving up after {counted(allowed, 'restart')} without progress (--max-restarts).\n{error}"
-                    ) from None
-                session.note_restart(str(error))
-                start = f" from step {session.step}" if session.recorder else ""
-                leader.say(f"{error}\nRestarting{start} (restart {restarts} of {allowed}).")
-
-    def verify(self, lead: Callable[["Parent", Destination], Outcome], destination: Destination) -> None:
-        if self.cluster.nodes > 1 or destination.resume:
+    def verify(self, program: Callable[["Parent", Destination], Program], destination: Destination) -> None:
+        if self.cluster.nodes > 1 or self.cluster.etcd or destination.resume:
             raise ConfigError("--verify starts a new run on one machine. Leave out --resume and --nnodes.")
 
         def train(folder: Path, stop_after: int) -> None:
             limits = replace(self.limits, stop_after=stop_after, time_limit=None, max_restarts=0, traces=True)
             with Display(animates=False) as display:
-                trial = replace(self, limits=limits, display=display)
-                outcome = lead(trial, Destination(RunFolder(folder), resume=True))
+                trial = replace(self, limits=limits, display=display, past=Past())
+                outcome = trial.take_part(program(trial, Destination(RunFolder(folder), resume=True)))
             if outcome.stopped_by == "signal":
                 raise Interrupted(f"Stopped by {self.signals.received or 'a signal'}.")
 
@@ -146,41 +162,26 @@ class Parent:
             f"To go on, run the same command with --resume{further}."
         )
 
-    def _prepare_restart(self, session: Session, error: Exception, step: int) -> None:
-        """Raises unless a restart may help. Either way, what the survivors held is saved first."""
+    def _lead(self, program: Program, office: Office) -> Outcome | None:
+        """None if the job goes on under another leader."""
         try:
-            session.flush()
-        except PSENetError as obstacle:
-            if obstacle is error:
-                raise
-            raise type(obstacle)(f"{obstacle}\nSo the run cannot restart after this:\n{error}") from None
-        may_pass = isinstance(error, RunError) and not isinstance(error, _LASTING)
-        is_restarted = may_pass and not self.signals.received and self._restarts_allowed(session)
-        if not is_restarted and session.step > step:
-            _log.warning(f"The finished steps are saved, up to step {session.step}.")
-        if (
-            may_pass and self.signals.received
-        ):  # a scheduler's SIGKILL follows its SIGTERM, and the job must be requeued
-            resume = (
-                " Any checkpoint is whole. To go on, run the same command with --resume." if session.recorder else ""
-            )
-            raise Interrupted(f"{error}\nStopped by {self.signals.received}.{resume}") from None
-        if not is_restarted:
-            raise error
-        session.prepare_restart()
+            with contextlib.closing(office):
+                program.destination.check()
+                before = program.destination.resources()
+                identity, placement = program.introduce(before)
+                with Leader(office, identity, self.signals, self._node_timeout, self.past, before) as leader:
+                    outcome = program.lead(leader, placement)
+                    leader.outcome = vars(outcome)
+                return outcome
+        except Deposed:
+            self.display.end()
+            self.past.loss = None
+            _log.warning("This node has lost its lease in etcd, so it leads no longer. Looking for the job's leader.")
+            return None
 
-    def _restarts_allowed(self, session: Session) -> int:
-        """A script without a run may start over, so it is restarted only on request."""
-        if self.limits.debug:
-            return 0
-        if self.limits.max_restarts is not None:
-            return self.limits.max_restarts
-        return RESTARTS if session.recorder else 0
-
-    @property
-    def _stall_timeout(self) -> float:
-        return STALL_SECONDS if self.limits.stall_timeout is None else self.limits.stall_timeout
+    def _follow(self, program: Program, wire: Wire) -> Ending | None:
+        return Follower(wire, self.cluster, program, self.signals, self.past, self.starter, self.deputy).follow()
 
     @property
     def _node_timeout(self) -> float:
-        return self.limits.node_timeout or min(300, (self._stall_timeout or 300) + 30)
+        return self.limits.node_timeout or min(300, (stall_timeout(self.limits) or 300) + 30)

@@ -16,14 +16,17 @@ from typing import Any
 
 from psenet.errors import ConfigError, RunError
 from psenet.launcher.engine.session import FolderOptions, Limits, ScriptSession
-from psenet.launcher.parent import Outcome, Parent
+from psenet.launcher.parent import Outcome, Parent, Program
 from psenet.launcher.runs.destination import Destination
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.launch import as_plain_program
 from psenet.launcher.runtime.link import Link, Phase, Stopped
 from psenet.launcher.runtime.node import Work
-from psenet.launcher.runtime.rendezvous import Facts
+from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.rendezvous.follower import Follower
+from psenet.launcher.runtime.rendezvous.leader import Leader
+from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.system import files
 from psenet.system.logs import counted
@@ -75,43 +78,49 @@ def run_script(
     verify: bool,
 ) -> None:
     with Parent.started(cluster, limits, device, nprocs) as parent:
-        facts = {"script": script.fingerprint()}
-        destination = options.destination(script.name)
+        program = _Scripting(parent, script, options)
 
-        def try_out(trial: Parent, scratch: Destination) -> Outcome:
-            return _lead(trial, replace(script, is_seeded=True), facts, FolderOptions(str(scratch.folder.path), True))
+        def try_out(trial: Parent, scratch: Destination) -> Program:
+            return _Scripting(trial, replace(script, is_seeded=True), FolderOptions(str(scratch.folder.path), True))
 
         if verify:
-            parent.verify(try_out, destination)
-        elif cluster.node_rank:
-            parent.conclude(_follow(parent, script, facts, destination.folder))
+            parent.verify(try_out, program.destination)
         else:
-            destination.check()
-            parent.conclude(_lead(parent, script, facts, options))
+            parent.conclude(parent.take_part(program))
 
 
-def _lead(parent: Parent, script: Script, facts: Facts, options: FolderOptions) -> Outcome:
-    destination = options.destination(script.name)
-    before = destination.resources()
-    identity, placement = parent.introduce({}, before)
-    command = [script.target, *script.arguments]
-    session = ScriptSession(parent.display, parent.limits, placement, command, script.name, options, parent.cluster)
-    supervisor = Supervisor(placement=placement, signals=parent.signals, exit_seconds=_EXIT_SECONDS)
-    with parent.leader(identity, before) as leader:
+class _Scripting(Program):
+    def __init__(self, parent: Parent, script: Script, options: FolderOptions) -> None:
+        self._facts = {"script": script.fingerprint()}
+        super().__init__(parent, options.destination(script.name), {})
+        self._script = script
+        self._options = options
+
+    def lead(self, leader: Leader, placement: Placement) -> Outcome:
+        parent = self.parent
+        script = self._script
+        command = [script.target, *script.arguments]
         leader.share(None)
-        session.others_run_ids = leader.run_ids()
+        leader.expect(self._facts)
+        run_ids = leader.run_ids()
+        session = ScriptSession(
+            parent.display, parent.limits, placement, command, script.name, self._options, leader.cluster
+        )
+        session.claim = lambda destination: parent.claimed(destination, leader, run_ids)
         session.on_open = leader.name_run
-        _log.info(f"Using {placement}. Each rank's output goes to {destination.folder.logs}.")
+        supervisor = Supervisor(placement=placement, signals=parent.signals, exit_seconds=_EXIT_SECONDS)
+        _log.info(f"Using {placement.own_share()}. Each rank's output goes to {self.destination.folder.logs}.")
         with session:
-            parent.run(lambda attempts: _work(script, attempts, destination.folder), facts, session, leader, supervisor)
-        outcome = _outcome(parent, session, options)
-        leader.outcome = vars(outcome)
-    return outcome
+            parent.run(self, session, leader, supervisor)
+        return _outcome(parent, session, self._options)
 
+    def set_up(self, follower: Follower, setup: Any, number: int) -> Facts:
+        return self._facts
 
-def _follow(parent: Parent, script: Script, facts: Facts, folder: RunFolder) -> Outcome:
-    follower = parent.follower({})
-    return Outcome(**follower.follow(lambda _: (facts, lambda: _work(script, follower.attempts, folder))))
+    def work(self, attempt: Attempt) -> Work:
+        logs = self.destination.folder.logs
+        files.retrying(logs, lambda: logs.mkdir(parents=True, exist_ok=True))
+        return Work(functools.partial(_run_in_rank, self._script.for_attempt(attempt.number)), logs.absolute())
 
 
 def _outcome(parent: Parent, session: ScriptSession, options: FolderOptions) -> Outcome:
@@ -127,11 +136,6 @@ def _outcome(parent: Parent, session: ScriptSession, options: FolderOptions) -> 
     if session.stopped_by:
         summary = parent.describe_stop(session.stopped_by, session.step, folder)
     return Outcome(session.step, session.stopped_by, summary + session.describe_failures(), {})
-
-
-def _work(script: Script, attempts: int, folder: RunFolder) -> Work:
-    files.retrying(folder.logs, lambda: folder.logs.mkdir(parents=True, exist_ok=True))
-    return Work(functools.partial(_run_in_rank, script.for_attempt(attempts)), folder.logs.absolute())
 
 
 def _run_in_rank(script: Script, group: Any) -> None:

@@ -18,18 +18,21 @@ from psenet.launcher.engine.job import Job, check_batch, plan_job
 from psenet.launcher.engine.schedule import Schedule
 from psenet.launcher.engine.session import Limits, Session
 from psenet.launcher.engine.task import Task
-from psenet.launcher.parent import Outcome, Parent
+from psenet.launcher.parent import Outcome, Parent, Program
 from psenet.launcher.runs.checkpoint import Checkpoint
 from psenet.launcher.runs.dashboards import check_dashboards
 from psenet.launcher.runs.destination import Destination, PathLike, new_run_id
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.metrics import last_evaluations
 from psenet.launcher.runs.position import Position
-from psenet.launcher.runs.recorder import Heading
+from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runtime.accelerators import Placement, Resources
-from psenet.launcher.runtime.cluster import Cluster, find_cluster
+from psenet.launcher.runtime.cluster import Cluster
+from psenet.launcher.runtime.launchers import find_cluster
 from psenet.launcher.runtime.node import Work
-from psenet.launcher.runtime.rendezvous import Facts, Leader
+from psenet.launcher.runtime.rendezvous.follower import Follower
+from psenet.launcher.runtime.rendezvous.leader import Leader
+from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.launcher.setup import Command, Setup, follow, lead
 from psenet.system import files
@@ -68,7 +71,7 @@ def train(
     time_limit: float | str | None = None,
     max_restarts: int = 3,
     stall_timeout: float = 900,
-    nnodes: int | None = None,
+    nnodes: int | str | None = None,
     node_rank: int | None = None,
     master: str | None = None,
     node_timeout: float | None = None,
@@ -101,95 +104,101 @@ def train(
         if command.batch_size and not destination.resume:
             check_batch(command.batch_size, nprocs or 1)
         if verify:
-            parent.verify(lambda trial, scratch: _lead(trial, command, scratch), destination)
+            parent.verify(lambda trial, scratch: _Training(trial, scratch, command), destination)
             return TrainResult(destination.folder.path, 0, finished=False)
-        outcome = (_follow if parent.cluster.node_rank else _lead)(parent, command, destination)
+        outcome = parent.take_part(_Training(parent, destination, command))
         parent.conclude(outcome)
     return TrainResult(destination.folder.path, outcome.step, outcome.stopped_by is None, outcome.metrics)
 
 
-def _lead(parent: Parent, command: Command, destination: Destination) -> Outcome:
-    """Node 0 owns the run."""
-    destination.check()
-    before = destination.resources()
-    identity, placement = parent.introduce(command.shared_settings(), before)
-    with parent.leader(identity, before) as leader:
-        with destination.claimed(parent.cluster, leader.run_ids()) as claimed:
-            outcome = _train_in(claimed, parent, command, placement, leader)
-        leader.outcome = vars(outcome)
-    return outcome
+class _Training(Program):
+    """The leader owns the run. Any other node gets the config from it, and its ranks get their states from rank 0."""
 
+    def __init__(self, parent: Parent, destination: Destination, command: Command) -> None:
+        super().__init__(parent, destination, command.shared_settings())
+        self._command = command
+        self._job: Job
+        #: Gives the setup whose tasks read the stored data.
+        self._stored: Callable[[], Setup]
 
-def _train_in(
-    destination: Destination, parent: Parent, command: Command, placement: Placement, leader: Leader
-) -> Outcome:
-    folder = destination.folder
-    origin = destination.find_origin()
-    setup = lead(command, destination.continued(origin), (origin and origin.manifest.config) or None, placement)
-    check_dashboards(setup.options.dashboards)
-    leader.share(setup.for_followers())
-    is_real = not parent.limits.traces  # a trial reports to nobody
-    with working_in(setup.home):
-        callbacks = Callbacks(setup.options.callbacks if is_real else (), parent.signals)
-    task, job, facts = _plan(setup, placement, parent.cluster)
-    if origin and not setup.may_change_data:
-        _require_same_data(task, job, origin)
-    leader.offered = setup.offered()
-    leader.agree(facts)
+    def lead(self, leader: Leader, placement: Placement) -> Outcome:
+        with self.parent.claimed(self.destination, leader, leader.run_ids()) as destination:
+            return self._train_in(destination, leader, placement)
 
-    checkpoint = None
-    if origin:
-        checkpoint, schedule = opening.take_up(task, job, setup, destination, origin)
-        start = opening.start_from(job, folder, checkpoint)
-        is_idle = opening.is_idle(schedule, start.position, parent.limits.stop_after)
-        opening.announce_resume(job, schedule, start, setup.changes, is_idle)
-        if is_idle:
-            return _idle_outcome(parent, folder, schedule, start.position)
-        if folder.owns(origin.folder) and not origin.is_originals:
-            opening.keep_if_changed(job, folder, checkpoint, setup.changes)
-            opening.mark_dashboards(folder, checkpoint)
-    else:
-        opening.start_afresh(task, job, setup, folder)
-    destination.note_launch(parent.cluster)
-    setup = setup.store(folder.path, Resources.of(placement, job.shards))
-    lineage = checkpoint.manifest.lineage if checkpoint else [new_run_id()]
-    leader.name_run(lineage[-1])
-    leader.share(setup.for_followers())  # for a node that comes back
-    leader.offered = setup.offered()
+    def set_up(self, follower: Follower, setup: Any, number: int) -> Facts:
+        folder = self.destination.folder.path
+        own = follow(self._command, setup, folder, number, follower.fetch)
+        _, self._job, facts = _plan(own, follower.placement, self.parent.cluster)
+        self._stored = partial(own.store, folder, None)
+        return facts
 
-    plan = job.plan
-    fingerprints = {"train": plan.fingerprint, "val": job.val_fingerprint}
-    dashboards = job.options.dashboards if is_real else ()
-    heading = Heading(lineage=lineage, config=setup.values, dashboards=dashboards, fingerprints=fingerprints)
-    outline = Outline(plan.noun, job.options.log_every, task.describe, plan.final_work)
-    keys = ", ".join(("data.batch_size", *plan.size_keys, "data.num_workers"))
-    advice = f"Raise train_cfg.accumulate, or lower {keys} or --nprocs."
-    supervisor = Supervisor(placement=placement, signals=parent.signals, memory_advice=advice)
-    job = replace(job, initial_weights=folder.initial_weights.absolute())
-    with callbacks, Session(parent.display, parent.limits, placement) as session:
-        session.on_row = callbacks.add
-        session.open(folder, heading, outline, partial(opening.start_from, job, folder), checkpoint)
-        is_early = parent.run(lambda _: _work(job, setup, folder), facts, session, leader, supervisor)
-    where = _where(parent, folder)
-    if reason := session.stopped_by:
-        summary = parent.describe_stop(reason, session.step, where)
-    else:
-        why = ", early, with no new best for as long as train_cfg.patience allows" if is_early else ""
-        summary = f"Finished after {counted(session.step, 'step')}{why}. The run is in {where}."
-    return Outcome(session.step, reason, summary + session.describe_failures(), last_evaluations(folder.metrics))
+    def work(self, attempt: Attempt) -> Work:
+        setup = self._stored()
+        logs = self.destination.folder.logs
+        files.retrying(logs, lambda: logs.mkdir(parents=True, exist_ok=True))
+        job = replace(self._job, make_task=setup.make_task, spread=attempt.spread)
+        return Work(partial(_train_rank, job), logs.absolute(), job.names_main, setup.home)
 
+    def _train_in(self, destination: Destination, leader: Leader, placement: Placement) -> Outcome:
+        parent = self.parent
+        folder = destination.folder
+        origin = destination.find_origin()
+        saved_config = (origin and origin.manifest.config) or None
+        setup = lead(self._command, destination.continued(origin), saved_config, placement)
+        check_dashboards(setup.options.dashboards)
+        leader.share(setup.for_followers())
+        is_real = not parent.limits.traces  # a trial reports to nobody
+        with working_in(setup.home):
+            callbacks = Callbacks(setup.options.callbacks if is_real else (), parent.signals)
+        task, job, facts = _plan(setup, placement, parent.cluster)
+        if origin and not setup.may_change_data:
+            _require_same_data(task, job, origin)
+        leader.offered = setup.offered()
+        leader.expect(facts, job.check_ranks)
+        if not (leader.term and origin and origin.manifest.step == origin.manifest.steps):
+            leader.agree()  # else this node may have come after all others have finished
 
-def _follow(parent: Parent, command: Command, destination: Destination) -> Outcome:
-    """Any other node gets the config from node 0, and its ranks get their states from rank 0."""
-    follower = parent.follower(command.shared_settings())
-    folder = destination.folder
+        checkpoint = None
+        if origin:
+            checkpoint, schedule = opening.take_up(task, job, setup, destination, origin)
+            start = opening.start_from(job, folder, checkpoint)
+            is_idle = opening.is_idle(schedule, start.position, parent.limits.stop_after)
+            opening.announce_resume(job, schedule, start, setup.changes, is_idle)
+            if is_idle:
+                return _idle_outcome(parent, folder, schedule, start.position)
+            if folder.owns(origin.folder) and not origin.is_originals:
+                opening.keep_if_changed(job, folder, checkpoint, setup.changes)
+                opening.mark_dashboards(folder, checkpoint)
+        else:
+            opening.start_afresh(task, job, setup, folder)
+        destination.note_launch(leader.cluster)
+        setup = setup.store(folder.path, Resources.of(placement, job.shards, leader.ranks))
+        lineage = checkpoint.manifest.lineage if checkpoint else [new_run_id()]
+        leader.name_run(lineage[-1])
+        leader.share(setup.for_followers())  # for a node that comes later
+        leader.offered = setup.offered()
+        self._job = replace(job, initial_weights=folder.initial_weights.absolute())
+        self._stored = lambda: setup
 
-    def set_up(leaders: Any) -> tuple[Facts, Callable[[], Work]]:
-        setup = follow(command, leaders, folder.path, parent.cluster.node_rank, follower.fetch)
-        _, job, facts = _plan(setup, follower.placement, parent.cluster)
-        return facts, lambda: _work(job, setup.store(folder.path, None), folder)
+        fingerprints = {"train": job.plan.fingerprint, "val": job.val_fingerprint}
+        dashboards = job.options.dashboards if is_real else ()
+        heading = Heading(lineage=lineage, config=setup.values, dashboards=dashboards, fingerprints=fingerprints)
+        outline = Outline(job.plan.noun, job.options.log_every, task.describe, job.plan.final_work)
+        session = Session(parent.display, parent.limits, placement, bool(job.shards) or parent.cluster.is_elastic)
+        with callbacks, session:
+            session.on_row = callbacks.add
+            session.open(folder, heading, outline, partial(opening.start_from, job, folder), checkpoint)
+            is_early = self._supervise(session, leader, placement)
+        return _outcome(parent, session, folder, is_early)
 
-    return Outcome(**follower.follow(set_up))
+    def _supervise(self, session: Session, leader: Leader, placement: Placement) -> bool:
+        job = self._job
+        keys = ", ".join(("data.batch_size", *job.plan.size_keys, "data.num_workers"))
+        advice = f"Raise train_cfg.accumulate, or lower {keys} or --nprocs."
+        supervisor = Supervisor(placement=placement, signals=self.parent.signals, memory_advice=advice)
+        # A shard is a pass of its own on any number of ranks, and cutting it would change the bits.
+        samples = 0 if job.shards else job.order.batch_size
+        return bool(self.parent.run(self, session, leader, supervisor, samples))
 
 
 def _plan(setup: Setup, placement: Placement, cluster: Cluster) -> tuple[Task, Job, Facts]:
@@ -203,12 +212,6 @@ def _plan(setup: Setup, placement: Placement, cluster: Cluster) -> tuple[Task, J
     return task, job, facts
 
 
-def _work(job: Job, setup: Setup, folder: RunFolder) -> Work:
-    files.retrying(folder.logs, lambda: folder.logs.mkdir(parents=True, exist_ok=True))
-    train_rank = partial(_train_rank, replace(job, make_task=setup.make_task))
-    return Work(train_rank, folder.logs.absolute(), job.names_main, setup.home)
-
-
 def _train_rank(job: Job, group: Any) -> bool:
     from psenet.launcher.engine.hosts import closing_run  # the parent has no use for the loop's imports
     from psenet.launcher.engine.loop import train_task
@@ -216,6 +219,16 @@ def _train_rank(job: Job, group: Any) -> bool:
     with closing_run(group):
         return train_task(job, group)
     return False  # it was stopped
+
+
+def _outcome(parent: Parent, session: Session, folder: RunFolder, is_early: bool) -> Outcome:
+    where = _where(parent, folder)
+    if reason := session.stopped_by:
+        summary = parent.describe_stop(reason, session.step, where)
+    else:
+        why = ", early, with no new best for as long as train_cfg.patience allows" if is_early else ""
+        summary = f"Finished after {counted(session.step, 'step')}{why}. The run is in {where}."
+    return Outcome(session.step, reason, summary + session.describe_failures(), last_evaluations(folder.metrics))
 
 
 def _require_same_data(task: Task, job: Job, origin: Checkpoint) -> None:
@@ -236,4 +249,5 @@ def _idle_outcome(parent: Parent, folder: RunFolder, schedule: Schedule, at: Pos
 
 
 def _where(parent: Parent, folder: RunFolder) -> str:
-    return f"{folder.path} on {socket.gethostname()} (node 0)" if parent.cluster.nodes > 1 else str(folder.path)
+    is_on_one_node = parent.cluster.nodes > 1 and not parent.cluster.etcd
+    return f"{folder.path} on {socket.gethostname()} (node 0)" if is_on_one_node else str(folder.path)

@@ -105,7 +105,7 @@ def one_rank(send=lambda message: None):
     return ProcessGroup(Link(0, send), Placement("cpu", 1, 1, 1))
 
 
-def _run_here(supervisor, work, others):
+def _run_here(supervisor, work, *_):
     with mock.patch.object(Placement, "activate"):  # the tests' own threads and memory stay as they are
         return run_here(supervisor, work)
 

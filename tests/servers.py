@@ -131,3 +131,18 @@ class S3Server(Server):
         for path in Path(folder).rglob("*"):
             if path.is_file():
                 client.put(path.relative_to(folder).as_posix(), path.read_bytes())
+
+
+class EtcdServer(Server):
+    def __init__(self, folder, *options):
+        program = find_program("etcd", "Debian's etcd-server")
+        self.port = free_port()
+        clients = f"http://127.0.0.1:{self.port}"
+        peers = f"http://127.0.0.1:{free_port()}"
+        command = [program, "--data-dir", Path(folder, "data"), "--initial-cluster", f"default={peers}"]
+        command += ["--listen-client-urls", clients, "--advertise-client-urls", clients]
+        command += ["--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, *options]
+        super().__init__(folder, command, f"{clients}/health")
+
+    def master(self, job="job"):
+        return f"etcd://127.0.0.1:{self.port}/{job}"

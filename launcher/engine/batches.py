@@ -47,8 +47,7 @@ class TaskData:
     def __init__(self, job: Job, task: Task, run: Run, schedule: Schedule) -> None:
         self._job = job
         self._run = run
-        # The same number on every rank, or the collectives of a synchronised BatchNorm would not pair up.
-        self._passes = min(job.order.batch_size // (job.shards or run.ranks), job.options.accumulate)
+        self._passes = job.passes(run.ranks)
         self._sampler: _Sampler | None = None
         self._train: Any = partial(_Items, job.make_task, "train", job.plan.length, job.options.seed)
         self._collate: Any

@@ -47,10 +47,16 @@ class Display:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def end(self) -> None:
+        """Undoes `begin`."""
         self.pause()
-        if self._log:
+        self._steps = None
+        log, self._log = self._log, None
+        if log:
             with contextlib.suppress(OSError):
-                self._log.close()
+                log.close()
 
     @property
     def seconds_left(self) -> float | None:

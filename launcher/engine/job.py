@@ -37,6 +37,8 @@ class Job:
     names_main: bool
     #: A file of weights that a new run starts from, if it is there. Only node 0 has one.
     initial_weights: Path | None = None
+    #: As in an `Attempt`.
+    spread: int = 0
 
     @property
     def metric(self) -> str:
@@ -48,6 +50,18 @@ class Job:
         """Best weights compare only with others of the same."""
         fingerprint = self.plan.val_fingerprint if self.options.evaluates else None
         return f"{fingerprint} {self.metric}" if fingerprint and self.metric != self.plan.best else fingerprint
+
+    def passes(self, ranks: int) -> int:
+        """Into how many forward passes each shard, or else each rank's share of a batch, is cut.
+
+        It is the same on every rank, or the collectives of a synchronised BatchNorm would not pair up.
+        """
+        wanted = self.options.accumulate * max(1, -(-self.spread // ranks))
+        return min(self.order.batch_size // (self.shards or ranks), wanted)
+
+    def check_ranks(self, ranks: int) -> None:
+        check_batch(self.order.batch_size, ranks)
+        _check_shard_count(self.shards, ranks)
 
     def new_task(self) -> Task:
         with same_everywhere():
@@ -74,9 +88,11 @@ def plan_job(
 ) -> tuple[Task, Job]:
     """Check a task's data and settings against this node. The task is the parent's own instance."""
     _check_devices(options, placement)
-    check_batch(data.batch_size, placement.ranks)
+    fewest_ranks = placement.own_ranks + placement.nodes - 1
+    check_batch(data.batch_size, fewest_ranks)
+    _check_shard_count(data.shards, fewest_ranks)
     if data.shards:
-        _check_shards(data.shards, data.batch_size, options, placement.ranks)
+        _check_shards(data.shards, data.batch_size, options)
     in_main = {name: key for key, name in _names(config) if name.startswith("__main__:")}
     for name, key in in_main.items():
         check_main_guard(name, key)
@@ -100,7 +116,7 @@ def plan_job(
         on_gpu=not placement.accelerator.is_host,
         batch_bytes=-(-data.batch_size // placement.ranks) * plan.sample_bytes,
     )
-    _log.info(_describe_shards(data.shards, placement) if data.shards else f"Using {placement}.")
+    _log.info(_describe_shards(data.shards, placement) if data.shards else f"Using {placement.own_share()}.")
     if plan.length is not None:
         _log.info(str(loading))
     return task, Job(
@@ -126,12 +142,15 @@ def _names(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
     return ((key, text) for key, value in flat_config(config) if key != "train_cfg.callbacks" for text in texts(value))
 
 
-def _check_shards(shards: int, batch_size: int, options: TrainConfig, ranks: int) -> None:
-    if ranks > shards:
+def _check_shard_count(shards: int | None, ranks: int) -> None:
+    if shards and ranks > shards:
         raise ConfigError(
             f"data.shards is {shards}, which leaves some of the {ranks} ranks without a shard. Lower --nprocs or "
             f"--nnodes, or set data.shards to {ranks} or more, which gives other bits than {shards} does."
         )
+
+
+def _check_shards(shards: int, batch_size: int, options: TrainConfig) -> None:
     if shards > batch_size:
         raise ConfigError(
             f"data.shards is {shards}, and data.batch_size is {batch_size}, which leaves some shards without a "
@@ -145,7 +164,7 @@ def _check_shards(shards: int, batch_size: int, options: TrainConfig, ranks: int
 
 
 def _describe_shards(shards: int, placement: Placement) -> str:
-    text = f"Using {replace(placement, threads=1)}, for {counted(shards, 'shard')}."
+    text = f"Using {replace(placement, threads=1).own_share()}, for {counted(shards, 'shard')}."
     if placement.accelerator.is_host and placement.threads > 1:
         text += " More threads would change the bits: to use more cores, use more ranks."
     return text

@@ -25,13 +25,15 @@ from psenet.launcher.runs import messages
 from psenet.launcher.runs.best import Best
 from psenet.launcher.runs.position import Position
 from psenet.launcher.runs.snapshot import MODEL
-from psenet.launcher.runtime.link import Phase, Stopped
+from psenet.launcher.runtime.link import REGROUPING, Phase, Stopped
 from psenet.system import packing
 from psenet.system.user_code import users_line
 
 #: Keep the seeds of a step, and of the code before and after a loop over batches, apart.
 _STEP_STREAM, _BEFORE_STREAM, _AFTER_STREAM = range(1, 4)
 _BETWEEN_STEPS = "between two steps"
+#: To stop. Where ranks have several, the first counts.
+_REASONS = ("signal", "--time-limit", "--stop-after", REGROUPING)
 
 
 class Run:
@@ -520,7 +522,7 @@ class Run:
         wishes = set(self._group.between_steps(wish, purpose)) - {"nothing"}
         if saves or wishes:
             self._checkpointer.save(self.step, is_paced=not saves and wishes == {"paced"})
-        reason = next((reason for reason in ("signal", "--time-limit", "--stop-after") if reason in wishes), None)
+        reason = next((reason for reason in _REASONS if reason in wishes), None)
         if reason:
             self._stopped = Stopped(reason)
             raise self._stopped
@@ -530,6 +532,8 @@ class Run:
         reason = self._reason_to_stop()
         if reason is None and self._is_at_stop_after:
             reason = "--stop-after"
+        if reason is None and self._link.is_regrouping:
+            reason = REGROUPING
         if reason and may_stop:
             return reason
         if wants_save:

@@ -19,7 +19,9 @@ from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.inputs import Inputs, write_inputs
 from psenet.launcher.runs.metrics import Row
 from psenet.launcher.runs.overwriting import make_room
-from psenet.launcher.runs.recorder import Heading, Recorder, RowWritten
+from psenet.launcher.runs.recorder import Recorder, RowWritten
+from psenet.launcher.runs.heading import Heading
+from psenet.launcher.runs.deputy import Briefing
 from psenet.launcher.runtime.accelerators import Placement, Resources
 from psenet.launcher.runtime.cluster import ONE_MACHINE, Cluster
 from psenet.launcher.runtime.link import Answer, Output, Request
@@ -63,11 +65,19 @@ class Limits:
 class Session(Listener):
     """It lasts for a whole command, over all of its attempts."""
 
-    def __init__(self, display: Display, limits: Limits, placement: Placement) -> None:
+    def __init__(self, display: Display, limits: Limits, placement: Placement, ranks_are_alike: bool = False) -> None:
+        """`ranks_are_alike` says that one rank's own states may stand in for those of another that was lost."""
         self.recorder: Recorder | None = None
         #: Called with each row.
         self.on_row: Callable[[Row], None] = lambda row: None
-        self.hosts = [socket.gethostname()]
+        #: Called with what the leader's deputies must know.
+        self.on_briefing: Callable[[Any], None] = lambda briefing: None
+        self._hosts = [socket.gethostname()]
+        #: Of each node.
+        self._ranks: Sequence[int] = [placement.ranks]
+        self._ranks_are_alike = ranks_are_alike
+        #: Those that came before there was a recorder to note them.
+        self._failures: list[str] = []
         self._display = display
         self._limits = limits
         self._placement = placement
@@ -98,9 +108,13 @@ class Session(Listener):
         self._display.begin(folder, outline)
         self.folder = folder
         lasting = RunFolder(folder.path.absolute())  # a rank in this process may change the working folder
-        self.recorder = Recorder(lasting, heading, self._placement.ranks, self._show)
+        self.recorder = Recorder(lasting, heading, self._show)
         self.recorder.saved_step = self._start.position.step
-        self.recorder.status.nodes = self.hosts
+
+    def seat(self, hosts: list[str], ranks: Sequence[int]) -> None:
+        """The nodes of the next attempt, and the ranks of each."""
+        self._hosts = hosts
+        self._ranks = ranks
 
     def begin(self, tell: Callable[[Request | Answer], None]) -> None:
         self._tell = tell
@@ -123,13 +137,19 @@ class Session(Listener):
             return False
         return self.recorder.seconds_in_attempt > _SPARES_AFTER_SECONDS
 
+    def can_regroup(self) -> bool:
+        return self.recorder is not None
+
+    def has_stepped(self) -> bool:
+        return bool(self.recorder and self._is_recording and self.recorder.has_stepped)
+
     def has_unsaved_work(self, error: BaseException) -> bool:
         if not (self.recorder and self._is_recording):
             return False
         return self.recorder.has_unsaved_work(may_have_diverged=isinstance(error, NonFiniteError))
 
     def choose_donor(self) -> int | None:
-        return self.recorder.choose_donor() if self.recorder else None
+        return self.recorder.choose_donor(self._ranks_are_alike) if self.recorder else None
 
     def flush(self) -> None:
         if self.recorder:
@@ -143,11 +163,11 @@ class Session(Listener):
             newest = files.retrying(folder.path, folder.newest)
             self._start = self._start_from(newest and files.retrying(folder.path, lambda: folder.restore(newest)))
             recorder.saved_step = self._start.position.step
+            recorder.ended = None
 
     def note_restart(self, failure: str) -> None:
-        if self.recorder:
-            self.recorder.status.restarts += 1
-            self.recorder.status.last_failure = failure
+        self._failures.append(failure)
+        self._count_restarts()
 
     def describe_failures(self) -> str:
         """To follow a run's last line."""
@@ -184,10 +204,21 @@ class Session(Listener):
             traces=limits.traces,
         )
         self._is_recording = True
-        self.recorder.begin(start, self._tell)
+        self._count_restarts()
+        self.recorder.status.nodes = self._hosts
+        self.recorder.status.ranks = sum(self._ranks)
+        self.recorder.begin(start, sum(self._ranks), self._tell)
         return start
 
+    def _count_restarts(self) -> None:
+        while self.recorder and self._failures:
+            self.recorder.status.restarts += 1
+            self.recorder.status.last_failure = self._failures.pop(0)
+
     def _show(self, event: Any) -> None:
+        if isinstance(event, Briefing):
+            self.on_briefing(event.to_plain())
+            return
         self._display.show(event)
         if isinstance(event, RowWritten):
             self.on_row(event.row)
@@ -224,9 +255,9 @@ class ScriptSession(Session):
         options: FolderOptions = FolderOptions(),
         cluster: Cluster = ONE_MACHINE,
     ) -> None:
-        super().__init__(display, limits, placement)
-        #: Those of the runs that the other nodes were in before this one started.
-        self.others_run_ids: list[str | None] = []
+        super().__init__(display, limits, placement, cluster.is_elastic)
+        self.claim: Callable[[Destination], contextlib.AbstractContextManager[Destination]]
+        self.claim = lambda destination: destination.claimed(cluster)
         self.on_open: Callable[[str], None] = lambda run_id: None
         self._command = list(command)
         self._name = name
@@ -248,7 +279,7 @@ class ScriptSession(Session):
 
     def _open_folder(self, destination: Destination) -> None:
         destination.check()
-        destination = self._stack.enter_context(destination.claimed(self._cluster, self.others_run_ids))
+        destination = self._stack.enter_context(self.claim(destination))
         folder = destination.folder
         origin = destination.find_origin()
         checkpoint = origin and destination.take_up(origin)
@@ -260,7 +291,7 @@ class ScriptSession(Session):
         config = {"script": self._command}
         write_inputs(
             folder.path,
-            Inputs(values=config, home=str(Path.cwd()), resources=Resources.of(self._placement)),
+            Inputs(values=config, home=str(Path.cwd()), resources=Resources.of(self._placement, by_node=self._ranks)),
             Path.cwd(),
         )
         lineage = checkpoint.manifest.lineage if checkpoint else [new_run_id()]

@@ -41,6 +41,10 @@ class State:
     def size(self) -> int:
         return sum(array.nbytes for array in (*self.weights.values(), *self.optimizer.values()))
 
+    def first_not_finite(self) -> str | None:
+        arrays = (*self.weights.items(), *self.optimizer.items())
+        return next((key for key, array in arrays if key not in self.buffers and not np.isfinite(array).all()), None)
+
     def for_inference(self) -> Arrays:
         """The moving average where there is one."""
         return {key: self.optimizer.get(f"{key}/ema", array) for key, array in self.weights.items()}

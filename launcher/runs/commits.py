@@ -37,6 +37,10 @@ class Joint:
     def shared_bytes(self) -> int:
         return sum(np.asarray(array).nbytes for state in (self.shared or {}).values() for array in state.values())
 
+    def own_of(self, ranks: int) -> list[States]:
+        """The lowest rank that has sent its own states stands in for those that have not."""
+        return [self.own.get(rank, self.own[min(self.own)]) for rank in range(ranks)]
+
     def row(self) -> dict[str, Any]:
         """Each value is the mean over the ranks that logged it, by their shares of the batch."""
         commits = [self.commits[rank] for rank in sorted(self.commits)]
@@ -62,6 +66,11 @@ class Commits:
         self._ranks = ranks
         self._joints: dict[int, Joint] = {}
         self._saved = -math.inf
+        self._needs_all = True
+
+    def do_without_the_lost(self) -> None:
+        """After a failure: what the ranks have sent by now is all that there will be."""
+        self._needs_all = False
 
     def add(self, message: Commit | Own | Saving | Shared) -> None:
         joint = self._joints.setdefault(message.number, Joint())
@@ -82,7 +91,7 @@ class Commits:
     def joined(self, number: int) -> Joint | None:
         """None until all ranks have made that commit."""
         joint = self._joints[number]
-        if len(joint.commits) < self._ranks:
+        if self._needs_all and len(joint.commits) < self._ranks:
             return None
         held = [earlier for earlier, one in self._joints.items() if earlier < number and _is_held(one)]
         for earlier, one in list(self._joints.items()):
@@ -107,7 +116,7 @@ class Commits:
         return None
 
     def _lacks_only_shared(self, joint: Joint) -> bool:
-        return joint.metrics_size is not None and len(joint.own) == self._ranks
+        return joint.metrics_size is not None and len(joint.own) >= (self._ranks if self._needs_all else 1)
 
 
 def _is_held(joint: Joint) -> bool:

@@ -52,10 +52,19 @@ def read_rows(path: Path, stride: int = 1) -> Iterator[Row]:
 
 def last_recorded_step(path: Path) -> int:
     """Only the file's end is read."""
+    return next((row["step"] for row in _last_rows(path)), 0)
+
+
+def last_trained_step(path: Path) -> int:
+    """That of the last step's row. Only the file's end is read, so it is 0 after very many rows of other kinds."""
+    return next((row["step"] for row in _last_rows(path) if row.get("event") == "train"), 0)
+
+
+def _last_rows(path: Path) -> Iterator[Row]:
+    """The newest first."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _LONGEST_ROW))
-        return next((row["step"] for row in map(_decode, reversed(file.readlines())) if row), 0)
-    return 0
+        yield from filter(None, map(_decode, reversed(file.readlines())))
 
 
 def last_evaluations(path: Path) -> dict[str, Row]:

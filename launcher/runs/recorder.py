@@ -24,6 +24,8 @@ from psenet.launcher.runs.best_keeper import BestKeeper
 from psenet.launcher.runs.checkpoint import Checkpoint, Manifest, State, flat_config
 from psenet.launcher.runs.commits import Commits, Joint
 from psenet.launcher.runs.dashboards import Dashboards
+from psenet.launcher.runs.deputy import Briefing
+from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runs.folder import RunFolder, keeps_weights
 from psenet.launcher.runs.metrics import MetricsLog, Row
 from psenet.launcher.runs.position import Position
@@ -54,28 +56,18 @@ class RowWritten:
     epochs: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Heading:
-    """What each checkpoint of a run says about it."""
-
-    lineage: list[str]
-    config: dict[str, Any]
-    dashboards: Sequence[str]
-    #: Digests of the training and the validation data, where the parent has read it. Else the ranks tell.
-    fingerprints: dict[str, str | None] = field(default_factory=dict)
-
-
 class Recorder:
-    def __init__(self, folder: RunFolder, heading: Heading, ranks: int, show: Callable[[Any], None]) -> None:
+    def __init__(self, folder: RunFolder, heading: Heading, show: Callable[[Any], None]) -> None:
+        """`show` gets what is for others to see, and each `Briefing`."""
         self.folder = folder
-        self.status = replace(read_status(folder.path) or Status(), state="running", ranks=ranks)
+        self.status = replace(read_status(folder.path) or Status(), state="running")
         #: Rank 0's last word in this attempt.
         self.ended: messages.Ended | None = None
         #: That of the newest checkpoint, which may still be on its way to the disk.
         self.saved_step = 0
         self._saves_aside = False
         self._heading = heading
-        self._ranks = ranks
+        self._landmark: int | None = None
         self._show = show
         self._saver = Saver()
         self._dashboards: Dashboards | None = None
@@ -91,10 +83,11 @@ class Recorder:
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(files.guarded(folder.path, self._count_disk_operation))
 
-    def begin(self, start: messages.Start, tell: Callable[[Request | Answer], None]) -> None:
+    def begin(self, start: messages.Start, ranks: int, tell: Callable[[Request | Answer], None]) -> None:
         """For each attempt. The folder stays as it is until the ranks have something to record."""
         self.ended = None
         self._start = start
+        self._ranks = ranks
         self._tell = tell
         self._commits = Commits(self._ranks)
         #: What rank 0 has sent, from the first commit on that another rank has yet to make.
@@ -113,6 +106,7 @@ class Recorder:
         self._milestones = [saved.folder] if saved else []
         self._milestone_at = time.monotonic()
         self._has_checkpoint = saved is not None
+        self._brief()
 
     def hear(self, event: Any) -> None:
         self._saver.raise_error()
@@ -122,10 +116,12 @@ class Recorder:
                 self._in_order.append(event)
         else:
             self._in_order.append(event)
-        while self._in_order and self._take(self._in_order[0]):
-            self._in_order.popleft()
-        if joint := self._commits.take_whole():
-            self._keep(joint)
+        self._catch_up()
+
+    @property
+    def has_stepped(self) -> bool:
+        """In this attempt."""
+        return self._first_step_at is not None
 
     @property
     def seconds_in_attempt(self) -> float:
@@ -144,7 +140,10 @@ class Recorder:
             return False
         return self.status.step > self.saved_step or (self._has_checkpoint and not may_have_diverged)
 
-    def choose_donor(self) -> int | None:
+    def choose_donor(self, ranks_are_alike: bool) -> int | None:
+        if ranks_are_alike:
+            self._commits.do_without_the_lost()
+            self._catch_up()
         return self._commits.choose_donor()
 
     def flush(self) -> None:
@@ -163,8 +162,20 @@ class Recorder:
                 self.status.seconds_left = 0 if state == "finished" else self.status.seconds_left
                 write_status(self.folder.path, self.status)
 
+    def _catch_up(self) -> None:
+        while self._in_order and self._take(self._in_order[0]):
+            self._in_order.popleft()
+        if joint := self._commits.take_whole():
+            self._keep(joint)
+
+    def _brief(self) -> None:
+        self._show(Briefing(self._heading, self._start.seconds + time.time() - self._began, self._landmark))
+
     def _take(self, event: Any) -> bool:
         """False if it must wait for other ranks."""
+        if isinstance(event, messages.Scored | messages.File | messages.Images):
+            self._landmark = self._last.position[0] if self._last else self._start.position.step
+            self._brief()
         match event:
             case messages.Commit():
                 joint = self._commits.joined(event.number)
@@ -289,8 +300,9 @@ class Recorder:
         assert joint.shared is not None
         assert self._metrics
         self._backup = None
-        state = snapshot.pack(joint.shared, [joint.own[rank] for rank in range(self._ranks)])
-        manifest = self._manifest(joint)
+        state = snapshot.pack(joint.shared, joint.own_of(self._ranks))
+        seconds = self._start.seconds + joint.time - self._began
+        manifest = self._heading.manifest(joint.commits[0], joint.metrics_size, seconds)
         if self._saves_aside:
             self._saver.add("aside", partial(self._save_aside, self._metrics, manifest, state), replaceable=False)
             return
@@ -306,19 +318,6 @@ class Recorder:
         self.saved_step = manifest.step
         self._kept_at = joint.time
         self._saved_at = time.monotonic()
-
-    def _manifest(self, joint: Joint) -> Manifest:
-        commit = joint.commits[0]
-        return Manifest.at(
-            joint.position,
-            steps=commit.steps,
-            epochs=commit.epochs,
-            lineage=self._heading.lineage,
-            data_fingerprint=self._heading.fingerprints.get("train") or commit.fingerprint,
-            config=self._heading.config,
-            metrics_size=joint.metrics_size,
-            seconds=round(self._start.seconds + joint.time - self._began, 3),
-        )
 
     # The saver's thread runs the rest.
 
@@ -372,9 +371,8 @@ def _write_file(path: Path, content: bytes) -> None:
 
 
 def _require_finite(manifest: Manifest, state: State) -> None:
-    for key, array in (*state.weights.items(), *state.optimizer.items()):
-        if key not in state.buffers and not np.isfinite(array).all():
-            raise NonFiniteError(
-                f"After step {manifest.step}, {key} is not finite, so it was not saved. Any earlier "
-                "checkpoint is kept. Lower the learning rate, warm it up, or clip the gradients."
-            )
+    if key := state.first_not_finite():
+        raise NonFiniteError(
+            f"After step {manifest.step}, {key} is not finite, so it was not saved. Any earlier "
+            "checkpoint is kept. Lower the learning rate, warm it up, or clip the gradients."
+        )

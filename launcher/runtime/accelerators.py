@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -238,13 +238,21 @@ def count_devices() -> dict[str, int]:
 @dataclass(frozen=True)
 class Placement:
     device: str
-    #: Over all nodes, and on this machine.
+    #: Over all nodes, and on this machine. Until an attempt starts, the other nodes are taken to be like this one.
     ranks: int
     local_ranks: int
     #: For each rank's computation.
     threads: int
     #: The number of the device of each rank that this node starts. CPU ranks have none.
     indices: tuple[int, ...] = ()
+    #: How many there are in all, and on this machine, where a launcher may start one for each device.
+    nodes: int = 1
+    local_nodes: int = 1
+
+    @property
+    def own_ranks(self) -> int:
+        """Those that this node starts."""
+        return self.local_ranks // self.local_nodes
 
     @property
     def accelerator(self) -> Accelerator:
@@ -258,6 +266,10 @@ class Placement:
         self.accelerator.activate(self.indices[local_rank] if self.indices else 0)
         paddle.base.core.set_num_threads(self.threads)
         opencv.set_threads(0)  # loading has workers of its own
+
+    def own_share(self) -> str:
+        """For a message before the other nodes are known."""
+        return f"{replace(self, ranks=self.own_ranks)} on this node" if self.nodes > 1 else str(self)
 
     def __str__(self) -> str:
         ranks = f"{self.ranks} {self.device.upper()} {'rank' if self.ranks == 1 else 'ranks'}"
@@ -279,11 +291,14 @@ class Resources:
     cores: int
     #: Its `data.shards`, with which its bits depend only on the device.
     shards: int | None = None
+    #: The ranks of each node, if there were several.
+    by_node: Sequence[int] = ()
 
     @staticmethod
-    def of(placement: Placement, shards: int | None = None) -> "Resources":
+    def of(placement: Placement, shards: int | None = None, by_node: Sequence[int] = ()) -> "Resources":
         cores = min(usable_cores(), placement.local_ranks * placement.threads)
-        return Resources(placement.device, placement.ranks, placement.threads, cores, shards)
+        by_node = by_node if len(by_node) > 1 else ()
+        return Resources(placement.device, sum(by_node) or placement.ranks, placement.threads, cores, shards, by_node)
 
 
 def check_ranks(nprocs: int | None, platform: str = sys.platform) -> None:
@@ -305,7 +320,7 @@ def place(
     """`visible` stands in for `count_devices`, for a runtime other than Paddle."""
     check_ranks(nprocs, platform)
     if cluster.nodes > 1 and platform in _ONE_RANK_ONLY:
-        raise ConfigError(f"--nnodes is {cluster.nodes}, but {_ONE_RANK_ONLY[platform]}")
+        raise ConfigError(f"--nnodes is {cluster.size}, but {_ONE_RANK_ONLY[platform]}")
     if cluster.one_rank_each:
         if nprocs not in (None, 1, cluster.nodes, cluster.on_this_machine):
             started = counted(cluster.nodes, "rank")
@@ -329,7 +344,8 @@ def place(
     nprocs = nprocs or 1
     local_ranks = nprocs * cluster.on_this_machine
     threads = requested_threads() or (max(1, usable_cores() // local_ranks) if kind.is_host else 1)
-    return Placement(kind.name, nprocs * cluster.nodes, local_ranks, threads, tuple(indices[:nprocs]))
+    nodes = cluster.fewest
+    return Placement(kind.name, nprocs * nodes, local_ranks, threads, tuple(indices[:nprocs]), nodes, cluster.on_this_machine)
 
 
 def place_as_before(
@@ -349,11 +365,18 @@ def place_as_before(
     placement = place(device, nprocs, cluster, visible, platform)
     is_same_device = before.device in ("auto", placement.device)
     has_the_cores = usable_cores() >= before.cores
+    if cluster.may_change:  # a node gives what it has
+        return placement
+    earlier_share = before.ranks // cluster.nodes
+    if len(before.by_node) == cluster.nodes and cluster.node_rank is not None:
+        earlier_share = before.by_node[cluster.node_rank]
     if nprocs is None and is_same_device and not cluster.one_rank_each:
         most = len(placement.indices) or (before.ranks if has_the_cores else usable_cores())
         if platform not in _ONE_RANK_ONLY:
-            nprocs = max(1, min(most, before.ranks // cluster.nodes))
+            nprocs = max(1, min(most, earlier_share))
         placement = place(device, nprocs, cluster, visible, platform)
+    if len(before.by_node) == cluster.nodes and placement.own_ranks == earlier_share:
+        placement = replace(placement, ranks=before.ranks)
     is_alike = is_same_device and placement.ranks == before.ranks
     if is_alike and before.threads and has_the_cores and not requested_threads():
         placement = replace(placement, threads=before.threads)

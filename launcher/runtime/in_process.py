@@ -1,7 +1,6 @@
 """One rank in the parent's own process, for a debugger or a notebook. There is no watchdog, and no restart."""
 
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,7 @@ def group_here(placement: Placement, listener: Listener) -> "ProcessGroup":
     return ProcessGroup(link, placement)
 
 
-def run_here(supervisor: Supervisor, work: Work, others: Sequence[object] = ()) -> list[Any]:
+def run_here(supervisor: Supervisor, work: Work, *_: object) -> list[Any]:
     """In the place of `Supervisor.run`."""
     supervisor.placement.activate()
     group = group_here(supervisor.placement, supervisor.listener)

@@ -31,12 +31,21 @@ def report(kind: T) -> T:
 class Request(enum.Enum):
     STOP = enum.auto()
     SAVE = enum.auto()
+    #: Save and stop after this step, since the next attempt has other nodes.
+    REGROUP = enum.auto()
     #: After a failure: stand still, and say what finished work you hold.
     HOLD = enum.auto()
     #: After that: send it.
     DONATE = enum.auto()
     DUMP_STACKS = enum.auto()
     EXIT = enum.auto()
+
+
+#: How long a rank gets to say what it holds, and to send it.
+HOLD_SECONDS = 10.0
+DONATE_SECONDS = 300.0
+#: The reason of a stop on `Request.REGROUP`.
+REGROUPING = "a change of nodes"
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,15 @@ class PeerLost(RunError):
     """A collective failed. That is usually the echo of another rank's failure."""
 
 
-class DeviceMemoryError(RunError):
+class NodeLost(RunError):
+    """A whole node has gone."""
+
+
+class OutOfMemory(RunError):
+    """The host's memory has run out, which other programs may have caused."""
+
+
+class DeviceMemoryError(OutOfMemory):
     """A step does not fit the device, and would not after a restart."""
 
 
@@ -206,6 +223,7 @@ class Link:
         #: Whether the parent records a run for this rank.
         self.has_recorder = False
         self.has_failed = False
+        self.is_regrouping = False
         self._stop = False  # a plain flag is safe in a signal handler
         self._send = send
         self._pid = os.getpid()
@@ -227,6 +245,8 @@ class Link:
             self._answers.put(request)
         elif request is Request.STOP:
             self.request_stop()
+        elif request is Request.REGROUP:
+            self.is_regrouping = True
         elif self.on_request:
             self.on_request(request)
         if request in (Request.HOLD, Request.DONATE):

@@ -42,11 +42,20 @@ class Work:
     #: The ranks' working folder, if it is not the parent's.
     home: Path | None = None
 
+    @property
+    def runs_main(self) -> bool:
+        pickler = _MainNotingPickler(io.BytesIO())
+        pickler.dump(self.function)
+        return pickler.saw_main or self.names_main
+
 
 class LocalNode:
-    def __init__(self, work: Work, placement: Placement, ranks: range, starter: Starter) -> None:
-        self.host, self.ranks = socket.gethostname(), ranks
-        self._work, self._placement = work, placement
+    def __init__(self, work: Work, placement: Placement, first_rank: int, starter: Starter) -> None:
+        self.host = socket.gethostname()
+        self.number = 0
+        self.ranks = ranks = range(first_rank, first_rank + placement.own_ranks)
+        self._work = work
+        self._placement = placement
         self._starter = starter
         self._started: RankProcesses | None = None
         self._processes: dict[int, BaseProcess] = {}
@@ -66,10 +75,8 @@ class LocalNode:
 
     def start(self, store: StoreAddress, interface: str | None) -> None:
         """`interface` is the network interface on which the other ranks can reach these."""
-        pickler = _MainNotingPickler(pickled := io.BytesIO())
-        pickler.dump(self._work.function)
         assignment = Assignment(
-            work=pickled.getvalue(),
+            work=pickle.dumps(self._work.function),
             placement=self._placement,
             first_rank=self.ranks[0],
             logs=self._work.logs,
@@ -77,7 +84,7 @@ class LocalNode:
             store=store,
             interface=interface,
         )
-        self._started = self._starter.start(self._placement, pickler.saw_main or self._work.names_main)
+        self._started = self._starter.start(self._placement, self._work.runs_main)
         self._processes = dict(zip(self.ranks, self._started.processes, strict=True))
         self._connections = dict(zip(self.ranks, self._started.connections, strict=True))
         self.tell(assignment)
@@ -87,8 +94,10 @@ class LocalNode:
             self._readers[rank].start()
 
     def prepare_spares(self) -> None:
-        assert self._started
-        self._starter.prepare_spares(like=self._started)
+        self._starter.prepare_spares(self._placement, self._work.runs_main)
+
+    def is_alive(self, rank: int) -> bool:
+        return self._processes[rank].exitcode is None
 
     def receive(self, seconds: float) -> list[tuple[int, Any]]:
         """What the ranks have sent, with a failure for each that died without a word. It waits for the first."""

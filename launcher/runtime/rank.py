@@ -20,7 +20,7 @@ from typing import Any
 
 from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle
-from psenet.launcher.runtime.link import Link, Log, Pipe, Request, Result
+from psenet.launcher.runtime.link import STARTING, Link, Log, Pipe, Request, Result
 from psenet.launcher.runtime.store import StoreAddress
 from psenet.system import opencv, processes, shared_memory
 from psenet.system.logs import messages_to
@@ -55,11 +55,13 @@ def run_rank(connections: Sequence[Connection], modules: Sequence[str]) -> None:
     processes.signal_on_parent_death("SIGKILL")
     shared_memory.claim()
     _import_ahead(modules)
+    pipe = Pipe(connection)
     try:
+        pipe.send(STARTING)  # by which a spare is known to be ready
         assignment: Assignment = connection.recv()
     except (EOFError, OSError):  # the parent is gone
         return
-    link = Link(assignment.first_rank + local_rank, Pipe(connection).send, is_piped=True)
+    link = Link(assignment.first_rank + local_rank, pipe.send, is_piped=True)
     listener = threading.Thread(target=_obey, args=(connection, link), name="link", daemon=True)
     listener.start()
     try:
@@ -132,7 +134,7 @@ def _tell_paddle(rank: int, local_rank: int, assignment: Assignment) -> None:
         PADDLE_LOCAL_RANK=str(local_rank),
         PADDLE_RANK_IN_NODE=str(local_rank),
         PADDLE_LOCAL_SIZE=str(placement.local_ranks),
-        PADDLE_NNODES=str(placement.ranks // placement.local_ranks),
+        PADDLE_NNODES=str(max(1, placement.nodes // placement.local_nodes)),
         PADDLE_CURRENT_ENDPOINT=endpoints[rank],
         PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
         PADDLE_DISTRI_BACKEND=placement.accelerator.backend,

@@ -32,11 +32,11 @@ class RankProcesses:
     """One for each of this machine's ranks, with a connection to each. They import `modules` while they wait."""
 
     def __init__(self, placement: Placement, runs_main: bool, modules: Sequence[str] = ()) -> None:
-        self.settings = placement, runs_main
+        self.settings = _settings(placement, runs_main)
         self._tag = uuid.uuid4().hex
         self._born = time.time()
         context = multiprocessing.get_context("spawn")
-        pipes: list[Any] = [context.Pipe() for _ in range(placement.local_ranks)]
+        pipes: list[Any] = [context.Pipe() for _ in range(placement.own_ranks)]
         self.connections = [ours for ours, _ in pipes]
         arguments = ([theirs for _, theirs in pipes], modules)
         settings = paddle_settings() | {TAG: self._tag, preload.RANK_VARIABLE: "1"}
@@ -100,15 +100,19 @@ class Starter:
     def start(self, placement: Placement, runs_main: bool) -> RankProcesses:
         """`runs_main` says that they must run the user's script again, to look something up in it."""
         shared_memory.sweep()
-        if self._spares and self._spares.settings == (placement, runs_main) and self._spares.are_awake():
+        if self._spares and self._spares.settings == _settings(placement, runs_main) and self._spares.are_awake():
             spares, self._spares = self._spares, None
             return spares
         self.close()
         shared_memory.claim()
         return RankProcesses(placement, runs_main)
 
-    def prepare_spares(self, like: RankProcesses) -> None:
-        placement, runs_main = like.settings
+    @property
+    def is_warm(self) -> bool:
+        """Whether the spares, if there are any, are through with their imports."""
+        return self._spares is None or all(connection.poll() for connection in self._spares.connections)
+
+    def prepare_spares(self, placement: Placement, runs_main: bool) -> None:
         if runs_main and not placement.accelerator.is_host:
             return  # the script's top level might take the device's memory
         modules = [name for name in list(sys.modules) if name.startswith("psenet.") and "__main__" not in name]
@@ -127,12 +131,17 @@ class Starter:
         self.end(spares)
 
 
+def _settings(placement: Placement, runs_main: bool) -> tuple[object, ...]:
+    """All that a process depends on before it has its work. The other nodes are not part of it."""
+    return placement.device, placement.own_ranks, runs_main
+
+
 def _spawn(arguments: tuple[Any, ...], placement: Placement) -> Any:
     import paddle.distributed as dist
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Your model will be trained under CPUONLY")
-        return dist.spawn(run_rank, arguments, placement.local_ranks, join=False, backend=placement.accelerator.backend)
+        return dist.spawn(run_rank, arguments, placement.own_ranks, join=False, backend=placement.accelerator.backend)
 
 
 @contextlib.contextmanager

@@ -5,14 +5,14 @@ import faulthandler
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from psenet.errors import PSENetError, RunError
 from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import (
-    STARTING,
+    STARTING, DONATE_SECONDS, HOLD_SECONDS, NodeLost, OutOfMemory,
     Answer,
     Cause,
     DeviceMemoryError,
@@ -24,7 +24,10 @@ from psenet.launcher.runtime.link import (
     Result,
 )
 from psenet.launcher.runtime.node import LocalNode, Work
-from psenet.launcher.runtime.rendezvous import RemoteNode, interface_towards
+from psenet.launcher.runtime.rendezvous.addresses import interface_of
+from psenet.launcher.runtime.rendezvous.leader import Leader
+from psenet.launcher.runtime.rendezvous.remote import RemoteNode
+from psenet.launcher.runtime.rendezvous.terms import Attempt
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.starter import Starter
 from psenet.launcher.runtime.store import LOOPBACK, StoreAddress, reserved_port
@@ -37,9 +40,6 @@ _STARTUP_GRACE_SECONDS = 20
 #: These may only follow from another rank's failure, and wait this long for that.
 _DOUBT = {Cause.DEVICE: 1, Cause.ECHO: 2}
 _ECHO_SECONDS = 2.0
-#: After a failure, how long the ranks get to say what they hold, and one of them to send it.
-_HOLD_SECONDS = 10.0
-_DONATE_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,14 @@ class Listener:
         """Whether processes should now get ready for a restart."""
         return False
 
+    def can_regroup(self) -> bool:
+        """Whether the ranks could save and stop after a step, for others to go on from there."""
+        return False
+
+    def has_stepped(self) -> bool:
+        """In this attempt."""
+        return False
+
     def has_unsaved_work(self, error: BaseException) -> bool:
         return False
 
@@ -92,29 +100,35 @@ class Supervisor:
     #: The ranks' messages so far.
     shown: set[str] = field(default_factory=set)
 
-    def run(self, work: Work, others: Sequence[RemoteNode] = ()) -> list[Any]:
-        """Return each rank's result. The other nodes make their own work. No rank outlives this call."""
+    def run(self, work: Work, leader: Leader | None = None, attempt: Attempt = Attempt()) -> list[Any]:
+        """Return each rank's result. The leader's other nodes make their own work. No rank outlives this call."""
         self.signals.defer()
-        local = LocalNode(work, self.placement, range(self.placement.ranks // (1 + len(others))), self.starter)
+        others = leader.others if leader else []
+        local = LocalNode(work, self.placement, 0, self.starter)
         self.listener.begin(lambda request: local.tell(request, rank=0))
         with reserved_port() if self.placement.ranks > 1 else contextlib.nullcontext(0) as port:
             try:
-                interface = interface_towards(others)
+                interface = interface_of(node.wire.own_address for node in others)
                 store = StoreAddress(LOOPBACK, port, private=interface == "lo", secret=secrets.token_hex(16))
                 for node in others:
-                    node.start(store, interface)
+                    node.start(attempt, store, interface)
                 local.start(store, interface)
-                return _Attempt(self, work, local, others).watch()
+                return _Watch(self, work, local, leader).watch()
             finally:
                 for node in others:
                     node.end()
                 local.end()
 
 
-class _Attempt:
-    def __init__(self, supervisor: Supervisor, work: Work, local: LocalNode, others: Sequence[RemoteNode]) -> None:
-        self._supervisor, self._logs, self._local, self._others = supervisor, work.logs, local, others
-        self._nodes: list[LocalNode | RemoteNode] = [local, *others]
+class _Watch:
+    def __init__(self, supervisor: Supervisor, work: Work, local: LocalNode, leader: Leader | None) -> None:
+        self._supervisor = supervisor
+        self._logs = work.logs
+        self._local = local
+        self._leader = leader
+        self._others = leader.others if leader else []
+        self._nodes: list[LocalNode | RemoteNode] = [local, *self._others]
+        self._node_of = {rank: node for node in self._nodes for rank in node.ranks}
         #: Of the ranks that have neither returned nor failed.
         self._phases = dict.fromkeys(range(supervisor.placement.ranks), STARTING)
         self._results: dict[int, Any] = {}
@@ -126,6 +140,9 @@ class _Attempt:
         self._asked: set[int] = set()
         self._has_reported_stall = False
         self._has_spares = False
+        self._is_regrouping = False
+        #: The first ranks of the nodes that have gone.
+        self._lost: set[int] = set()
         self._idle = 0.0
 
     def watch(self) -> list[Any]:
@@ -135,6 +152,8 @@ class _Attempt:
             self._idle += min(1.0, time.monotonic() - last_tick)
             last_tick = time.monotonic()
             self._receive()
+            if self._leader:
+                self._leader.poll()
             if (signal := supervisor.signals.received) and not stopping:
                 stopping = True
                 self._tell_all(Request.STOP)
@@ -142,29 +161,47 @@ class _Attempt:
             if error := self._first_cause() or self._stall():
                 self._rescue(error)
                 raise error
-            if not (self._has_spares or self._failures or stopping) and supervisor.listener.wants_spares():
-                self._has_spares = True
-                for node in self._nodes:
-                    node.prepare_spares()
-        if supervisor.exit_seconds:
+            if not (self._failures or stopping or self._is_regrouping):
+                self._look_ahead()
+        if supervisor.exit_seconds and not self._is_regrouping:
             self._tell_all(Request.EXIT)
             self._local.wait(supervisor.exit_seconds)
         return [self._results[rank] for rank in sorted(self._results)]
+
+    def _look_ahead(self) -> None:
+        """Get ready for the next attempt, and end this one if the next has other nodes."""
+        listener = self._supervisor.listener
+        leader = self._leader
+        if leader and listener.has_stepped():
+            leader.note_progress()
+        expects_change = leader and leader.cluster.may_change and listener.has_stepped()
+        if not self._has_spares and (expects_change or listener.wants_spares()):
+            self._has_spares = True
+            for node in self._nodes:
+                node.prepare_spares()
+        if leader is None or not leader.cluster.is_elastic:
+            return
+        leavers = leader.leavers()
+        if leavers and not listener.can_regroup():
+            raise NodeLost(f"Node {leavers[0].number} on {leavers[0].host} got {leavers[0].signal}.")
+        if leavers or (expects_change and leader.can_grow(self._supervisor.starter.is_warm)):
+            self._is_regrouping = True
+            self._local.tell(Request.REGROUP, rank=0)
 
     def _rescue(self, error: PSENetError) -> None:
         """Finished work is not thrown away while a live rank holds it."""
         listener = self._supervisor.listener
         if not listener.has_unsaved_work(error):
             return
-        self._ask(Request.HOLD, self._responsive, _HOLD_SECONDS)
+        self._ask(Request.HOLD, self._responsive, HOLD_SECONDS)
         donor = listener.choose_donor()
         if donor is not None:
-            self._ask(Request.DONATE, {donor}, _DONATE_SECONDS)
+            self._ask(Request.DONATE, {donor}, DONATE_SECONDS)
 
     def _ask(self, request: Request, ranks: set[int], seconds: float) -> None:
         self._asked = set(ranks)
         for rank in ranks:
-            self._nodes[rank // len(self._local.ranks)].tell(request, rank)
+            self._node_of[rank].tell(request, rank)
         deadline = time.monotonic() + seconds
         while self._asked & self._responsive and time.monotonic() < deadline:
             self._receive()
@@ -192,12 +229,15 @@ class _Attempt:
             case Result(value):
                 self._results[rank] = value
                 self._phases.pop(rank, None)
+            case Failure(cause=Cause.NODE_LOST) if rank in self._lost:
+                pass
             case Failure():
                 self._failures.append((rank, message))
                 self._failed_at = self._failed_at or time.monotonic()
                 self._phases.pop(rank, None)
                 if message.cause is Cause.NODE_LOST:
-                    self._responsive -= set(range(rank, rank + len(self._local.ranks)))
+                    self._lost.add(rank)
+                    self._responsive -= set(self._node_of[rank].ranks)
                 elif message.is_death:
                     self._responsive.discard(rank)
             case _:
@@ -221,11 +261,11 @@ class _Attempt:
             case Cause.STATED:
                 return failure.kind(f"{self._name(rank)}: {failure.text}" if self._others else failure.text)
             case Cause.NODE_LOST:
-                return RunError(failure.text)
+                return NodeLost(failure.text)
             case Cause.ALLOCATION if not self._supervisor.placement.accelerator.is_host:
                 return DeviceMemoryError(f"{text}\n{self._name(rank)} ran out of memory on its device. {advice}")
             case Cause.ALLOCATION | Cause.HOST_MEMORY:
-                return RunError(f"{text}\nIt ran out of memory. {advice}")
+                return OutOfMemory(f"{text}\nIt ran out of memory. {advice}")
             case Cause.KILLED:
                 return RunError(f"{text}\nIf nobody sent that signal, it probably ran out of memory. {advice}")
         return RunError(text)
@@ -263,8 +303,8 @@ class _Attempt:
         return RunError("\n".join(lines))
 
     def _name(self, rank: int) -> str:
-        number = rank // len(self._local.ranks)
-        return f"Rank {rank}" + f" on {self._nodes[number].host} (node {number})" * bool(self._others)
+        node = self._node_of[rank]
+        return f"Rank {rank} on {node.host} (node {node.number})" if self._others else f"Rank {rank}"
 
     def _tell_all(self, request: Request) -> None:
         for node in self._nodes:

@@ -15,11 +15,14 @@ import time
 from typing import Any, BinaryIO
 
 from psenet import errors
+from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.link import REPORTS, Cause, Failure
 from psenet.system import packing
 
 #: A machine that loses power closes nothing. So both ends keep speaking, and silence for this long is a loss.
 SILENCE_SECONDS = 30
+#: Where the job can go on with other nodes, a wrong guess costs little, and waiting costs much.
+_SHORT_SILENCE_SECONDS = 8
 _HEARTBEAT_SECONDS = 1
 _HANDSHAKE_SECONDS = 10
 _PIECE_BYTES = 2**20
@@ -29,6 +32,10 @@ _GREETING = b"psenet node\n"
 _TOKEN_BYTES = 32
 
 Message = dict[str, Any]
+
+
+def silence_for(cluster: Cluster) -> float:
+    return _SHORT_SILENCE_SECONDS if cluster.may_change else SILENCE_SECONDS
 
 
 class WrongKey(Exception):
@@ -84,34 +91,36 @@ def _read_exactly(connection: socket.socket, size: int) -> bytes:
 class Wire:
     """Each message has a `kind`. The last one that `receive` gives is of the kind `closed`."""
 
-    def __init__(self, connection: socket.socket, key: bytes, leads: bool) -> None:
+    def __init__(self, connection: socket.socket, key: bytes, leads: bool, silence: float = SILENCE_SECONDS) -> None:
         """Raises `WrongKey`, or `OSError` if the other end is no node. The connection is then closed."""
         try:
             self.own_address = connection.getsockname()[0]
             self.peer_address = connection.getpeername()[0]
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.settimeout(_HANDSHAKE_SECONDS)
+            connection.settimeout(min(silence, _HANDSHAKE_SECONDS))
             self._ours, self._theirs = _shake_hands(connection, key, leads)
         except BaseException:
             connection.close()
             raise
-        connection.settimeout(SILENCE_SECONDS)
+        connection.settimeout(silence)
         self.heard_at = time.monotonic()
         self.closed = threading.Event()
         self._connection = connection
-        self._sending = threading.Lock()
+        self._is_closing = False
+        #: None ends it.
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        for target in (self._read, self._beat):
+        for target in (self._read, self._write):
             threading.Thread(target=target, name="wire", daemon=True).start()
 
+    @property
+    def is_open(self) -> bool:
+        return not (self._is_closing or self.closed.is_set())
+
     def send(self, kind: str, **fields: Any) -> None:
-        """It never fails. A loss shows in `receive`."""
-        content = packing.dumps({"kind": kind, **fields})
-        length = _LENGTH.pack(len(content))
-        with self._sending, contextlib.suppress(OSError):
-            frame = memoryview(self._ours.sign(length) + length + self._ours.sign(content) + content)
-            for start in range(0, len(frame), _PIECE_BYTES):  # each within the timeout, however slow the line is
-                self._connection.sendall(frame[start : start + _PIECE_BYTES])
+        """It neither waits nor fails, so that no node can hold up another. A loss shows in `receive`."""
+        if self.is_open:
+            self._outbox.put(packing.dumps({"kind": kind, **fields}))
 
     def receive(self, seconds: float = 0) -> Message | None:
         try:
@@ -121,8 +130,8 @@ class Wire:
 
     def close(self) -> None:
         """What was sent still arrives. The other end then closes too, which ends this one's threads."""
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_WR)
+        self._is_closing = True
+        self._outbox.put(None)
 
     def _read(self) -> None:
         with contextlib.suppress(OSError), self._connection, self._connection.makefile("rb") as stream:
@@ -133,6 +142,7 @@ class Wire:
                 if message["kind"] != "heartbeat":
                     self._inbox.put(message)
         self.closed.set()
+        self._outbox.put(None)
 
     def _read_signed(self, stream: BinaryIO, size: int) -> bytes:
         signature = stream.read(_TOKEN_BYTES)
@@ -141,9 +151,25 @@ class Wire:
             raise ConnectionError("The line has ended, or was tampered with.")
         return content
 
-    def _beat(self) -> None:
-        while not self.closed.wait(_HEARTBEAT_SECONDS):
-            self.send("heartbeat")
+    def _write(self) -> None:
+        heartbeat = packing.dumps({"kind": "heartbeat"})
+        with contextlib.suppress(OSError):
+            while True:
+                try:
+                    content = self._outbox.get(timeout=_HEARTBEAT_SECONDS)
+                except queue.Empty:
+                    content = heartbeat
+                if content is None:
+                    break
+                self._write_signed(content)
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
+    def _write_signed(self, content: bytes) -> None:
+        length = _LENGTH.pack(len(content))
+        frame = memoryview(self._ours.sign(length) + length + self._ours.sign(content) + content)
+        for start in range(0, len(frame), _PIECE_BYTES):  # each within the timeout, however slow the line is
+            self._connection.sendall(frame[start : start + _PIECE_BYTES])
 
 
 def encode_report(report: Any) -> list[Any]:

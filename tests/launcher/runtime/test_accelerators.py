@@ -3,7 +3,8 @@ import pytest
 from psenet.errors import ConfigError
 from psenet.launcher.runtime import accelerators
 from psenet.launcher.runtime.accelerators import Placement, place
-from psenet.launcher.runtime.cluster import Cluster, find_cluster, first_host
+from psenet.launcher.runtime.cluster import Cluster
+from psenet.launcher.runtime.launchers import find_cluster, first_host
 from psenet.system.machine import usable_cores
 from tests.runs import train_here
 
@@ -53,7 +54,7 @@ def test_a_precision_that_the_device_lacks_is_refused(tmp_path):
 
 def test_processes_of_a_launcher_each_take_their_own_device(monkeypatch):
     third = Cluster(nodes=8, node_rank=6, one_rank_each=True, on_this_machine=4, local_index=2)
-    assert place("auto", None, third, {"gpu": 4}) == Placement("gpu", 8, 4, 1, (2,))
+    assert place("auto", None, third, {"gpu": 4}) == Placement("gpu", 8, 4, 1, (2,), nodes=8, local_nodes=4)
     assert place("auto", None, third, {"gpu": 1}).indices == (0,)  # Slurm has hidden the others
     monkeypatch.setenv("FLAGS_selected_gpus", "3")
     assert place("auto", None, third, {"gpu": 4}).indices == (3,)

@@ -16,12 +16,12 @@ from benchmarks.processes import wait_for
 from psenet.datasets.images import encode_png, read_image
 from psenet.datasets.loading.order import SampleOrder
 from psenet.errors import CheckpointError, ConfigError, RunError
-from psenet.launcher.runtime import rendezvous
+from psenet.launcher.runtime.rendezvous import leader as leading
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.job_key import job_key
-from psenet.launcher.runtime.rendezvous import Follower, Identity, Leader
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.wire import Wire
+from tests.nodes import follow, leading_at
 from tests.label_files import write_set
 from tests.runs import ROOT, TINY, Command, column, free_port, linux_only, manifest, rows, weights
 
@@ -139,43 +139,24 @@ def test_nodes_with_other_source_weights_are_refused_by_name(node):
 
 
 def test_node_0_that_comes_back_without_its_folder_does_not_start_over(tmp_path, port):
-    cluster = Cluster(nodes=2, node_rank=1, master=("127.0.0.1", port))
-    follower = Follower(
-        cluster, lambda _: (identity(nodes=2, node_rank=1, job_id="", settings={}), None), StopSignals(), 30
-    )
-    follower.run_id = "of the run that was lost"
     with ThreadPoolExecutor() as pool:
-        following = pool.submit(follower.follow, None)
+        following = pool.submit(follow, port, 30, "of the run that was lost", nodes="2", job_id="", settings={})
         with pytest.raises(CheckpointError, match="waiting to go on with a run that is not in"):
             psenet.train(TINY, checkpoint=tmp_path, resume=True, nnodes=2, node_rank=0, master=f"127.0.0.1:{port}")
         assert isinstance(following.exception(), CheckpointError)
 
 
-def identity(**changes):
-    return Identity(
-        **{"nodes": 3, "node_rank": 0, "job_id": "a", "device": "cpu", "ranks": 1, "settings": {"k": 1}} | changes
-    )
-
-
-def follow(port, timeout=5, **changes):
-    cluster = Cluster(nodes=3, node_rank=1, master=("127.0.0.1", port))
-    return Follower(cluster, lambda _: (identity(**{"node_rank": 1} | changes), None), StopSignals(), timeout).follow(
-        None
-    )
-
-
 @pytest.fixture
 def leader(port, monkeypatch):
-    monkeypatch.setattr(rendezvous, "_AFTER_REFUSAL_SECONDS", 0)
-    with Leader(Cluster(nodes=3, master=("127.0.0.1", port)), identity(), StopSignals(), 0.5) as leader:
+    monkeypatch.setattr(leading, "_AFTER_REFUSAL_SECONDS", 0)
+    with leading_at(port, timeout=0.5) as leader:
         yield leader
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"nodes": 2}, "It has --nnodes 2, and node 0 on .* has 3"),
-        ({"ranks": 2}, "It has --nprocs 2"),
+        ({"nodes": "2:3"}, "It has --nnodes 2:3, and node 0 on .* has 3"),
         ({"version": "9"}, "It has psenet 9"),
         ({"paddle_version": "1.8"}, "It has Paddle 1.8"),
         ({"settings": {"k": 2}}, "(?s)different configs.*k: 1, 2"),
@@ -186,29 +167,29 @@ def test_a_node_that_differs_is_refused_and_both_sides_say_why(leader, port, cha
         follow(port, **changes)
     wait_for(lambda: leader._refusals)
     with pytest.raises(ConfigError, match=message):
-        leader.assemble()
+        leader.agree()
 
 
 def test_a_node_of_another_job_learns_nothing_and_changes_nothing(leader, port):
     with pytest.raises(ConfigError, match=r"^Another job listens at that --master\. Choose another port\.$"):
         follow(port, job_id="b", settings={"k": 2})
     with pytest.raises(RunError, match="Gave up on nodes 1, 2 of 3"):
-        leader.assemble()
+        leader.agree()
 
 
 def test_the_second_node_with_one_number_is_refused(port):
-    with Leader(Cluster(nodes=3, master=("127.0.0.1", port)), identity(), StopSignals(), 5) as leader:
+    with leading_at(port) as leader:
         leader.outcome, results = "done", []
         first = threading.Thread(target=lambda: results.append(follow(port)))
         first.start()
-        wait_for(leader._others)
+        wait_for(leader._door.nodes)
         with pytest.raises(ConfigError, match="has --node-rank 1 too"):
             follow(port)
     first.join()
     assert results == ["done"]
 
 
-def test_a_port_in_use_a_name_that_does_not_resolve_and_a_master_that_never_comes(tmp_path, port, monkeypatch):
+def test_a_port_in_use_a_name_that_cannot_be_and_a_master_that_never_comes(tmp_path, port, monkeypatch):
     def train(node_rank, host):
         psenet.train(
             TINY, checkpoint=tmp_path / "run", nnodes=2, node_rank=node_rank, master=f"{host}:{port}", node_timeout=1
@@ -216,11 +197,10 @@ def test_a_port_in_use_a_name_that_does_not_resolve_and_a_master_that_never_come
 
     with socket.create_server(("127.0.0.1", port)), pytest.raises(ConfigError, match=f"cannot listen on port {port}"):
         train(0, "127.0.0.1")
-    with pytest.raises(RunError, match=f"Gave up on node 0 at 127.0.0.1:{port} after 1 s"):
+    with pytest.raises(RunError, match=f"Gave up on node 0 at 127.0.0.1:{port} .* after 1 s"):
         train(1, "127.0.0.1")
-    for node_rank in (0, 1):
-        with pytest.raises(ConfigError, match="does not resolve"):
-            train(node_rank, "no..name")  # which fails with no look-up
+    with pytest.raises(ConfigError, match="Give node 0's name or IPv4 address"):
+        train(1, "no..name")
     assert not (tmp_path / "run").exists()
 
 
@@ -232,7 +212,7 @@ def test_a_stranger_takes_no_place_hears_nothing_and_does_not_end_the_wait(leade
         stranger.sendall(answers.readline() + answers.read(32) + b"x" * 32)
         assert answers.read() == bytes(32)
     with pytest.raises(RunError, match="Gave up on nodes 1, 2 of 3"):
-        leader.assemble()
+        leader.agree()
 
 
 def test_a_node_tells_a_false_node_0_nothing_and_is_not_fooled_by_its_own_proof(port):
@@ -250,8 +230,9 @@ def test_a_message_that_was_not_signed_for_its_line_closes_that(port):
         accepting = pool.submit(lambda: Wire(server.accept()[0], b"key", leads=True))
         connection = socket.create_connection(("127.0.0.1", port))
         Wire(connection, b"key", leads=False).send("true")
+        assert accepting.result().receive(5)["kind"] == "true"
         connection.sendall(bytes(32) + b'{"kind": "forged"}\n')
-        assert [accepting.result().receive(5)["kind"] for _ in range(2)] == ["true", "closed"]
+        assert accepting.result().receive(5)["kind"] == "closed"
 
 
 def test_nodes_that_share_a_home_folder_share_a_key_that_only_their_user_can_read(tmp_path, monkeypatch):
