@@ -188,8 +188,17 @@ def add_nodes(parser: argparse.ArgumentParser) -> None:
         "several machines", "Under srun, Paddle's launcher or a PaddleJob, leave these out."
     ).add_argument
     add("--nnodes", metavar="N|MIN:MAX", help="how many machines run this command; with a range, they may come and go")
-    add("--node-rank", metavar="R", type=int, help="this machine's number, from 0; with a range, only machine 0 needs it, and with etcd none")
-    add("--master", metavar="HOST:PORT", help="the name or address of machine 0 and a free port on it, or etcd://HOST:PORT/JOB to elect machine 0")
+    add(
+        "--node-rank",
+        metavar="R",
+        type=int,
+        help="this machine's number, from 0; with a range, only machine 0 needs it, and with etcd none",
+    )
+    add(
+        "--master",
+        metavar="HOST:PORT",
+        help="the name or address of machine 0 and a free port on it, or etcd://HOST:PORT/JOB to elect machine 0",
+    )
     add(
         "--node-timeout",
         metavar="SECONDS",

@@ -43,7 +43,7 @@ class Attempts:
         session = self._session
         session.on_briefing = self._leader.brief
         if self._leader.term and self._leader.past.loss:
-            session.note_restart(self._leader.past.loss)
+            session.note_restart(self._leader.past.loss, since=self._leader.past.lost_at)
         while True:
             step = session.step
             supervisor = self._seat_nodes()
@@ -83,7 +83,9 @@ class Attempts:
         """A signal to all processes of a node that is leaving reaches its ranks too, and they stop the others."""
         reason = self._session.stopped_by
         self._leader.poll()
-        return reason == REGROUPING or (reason == "signal" and not self._signals.received and bool(self._leader.leavers()))
+        return reason == REGROUPING or (
+            reason == "signal" and not self._signals.received and bool(self._leader.leavers())
+        )
 
     def _save(self, after: Exception | None = None) -> None:
         """What the ranks have handed over."""

@@ -75,7 +75,7 @@ class Program(abc.ABC):
         return Identity.of(parent.cluster, placement, self._settings), placement
 
     def check_place(self, place: Any) -> None:
-        pass
+        return
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Parent:
                     outcome = self._lead(program, found)
                 else:
                     ending = self._follow(program, found) if isinstance(found, Wire) else found
-                    outcome = ending and Outcome(**ending.result())
+                    outcome = Outcome(**ending.result()) if ending else None
                 if outcome:
                     return outcome
 

@@ -23,9 +23,9 @@ from psenet.launcher.runs.checkpoint import Checkpoint
 from psenet.launcher.runs.dashboards import check_dashboards
 from psenet.launcher.runs.destination import Destination, PathLike, new_run_id
 from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runs.metrics import last_evaluations
 from psenet.launcher.runs.position import Position
-from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runtime.accelerators import Placement, Resources
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.launchers import find_cluster

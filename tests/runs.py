@@ -20,10 +20,12 @@ from psenet.configs.loader import DataOptions
 from psenet.detection.task import TextDetection
 from psenet.launcher import setup
 from psenet.launcher.runs.metrics import TIMING, read_rows
+from psenet.launcher.runs.snapshot import LAYOUT
 from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.in_process import run_here
 from psenet.launcher.runtime.link import Link
 from psenet.launcher.runtime.supervisor import Supervisor
+from psenet.models.weights.files import read_weights
 from psenet.system.logs import messages_to
 
 #: 24 images in batches of 6, so 4 steps an epoch and 12 in all.
@@ -46,6 +48,18 @@ def manifest(folder):
 
 def weights(folder):
     return Path(folder, "checkpoint.pdparams").read_bytes()
+
+
+def results(folder):
+    """All that a run leaves, but for its times and its number of ranks."""
+    files = [read_weights(Path(folder, name)) for name in ("checkpoint.pdparams", "checkpoint.pdopt", "best.pdparams")]
+    arrays = [{key: array.tobytes() for key, array in file.items() if key != LAYOUT} for file in files]
+    rows = [
+        {key: value for key, value in row.items() if "second" not in key and key != "time"}
+        for row in read_rows(Path(folder, "metrics.jsonl"))
+        if row["event"] != "resume"
+    ]
+    return rows, arrays
 
 
 def snapshot(folder):

@@ -203,6 +203,20 @@ class Restless(Points):
         self.seen = state["seen"]
 
 
+class Paced(Restless):
+    """Slow enough to be disturbed, and with no end in sight. Variables give a node other data, or less memory."""
+
+    def build_dataset(self, split):
+        length = int(os.environ.get("PACED_LENGTH", 6000)) if split == "train" else LENGTHS["val"]
+        return [point(index % 50) for index in range(length)]
+
+    def loss(self, model, batch):
+        if len(batch[1]) > int(os.environ.get("PACED_MEMORY", 100)):
+            raise MemoryError
+        time.sleep(float(os.environ.get("PACED_SECONDS", 0)))
+        return super().loss(model, batch)
+
+
 class RestlessStream(Restless, Streamed):
     pass
 

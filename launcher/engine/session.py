@@ -14,14 +14,14 @@ from psenet.errors import ConfigError, Interrupted, NonFiniteError, PSENetError
 from psenet.launcher.engine.display import Display, Outline
 from psenet.launcher.runs import messages
 from psenet.launcher.runs.checkpoint import Checkpoint
+from psenet.launcher.runs.deputy import Briefing
 from psenet.launcher.runs.destination import Destination, new_run_id
 from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runs.inputs import Inputs, write_inputs
 from psenet.launcher.runs.metrics import Row
 from psenet.launcher.runs.overwriting import make_room
 from psenet.launcher.runs.recorder import Recorder, RowWritten
-from psenet.launcher.runs.heading import Heading
-from psenet.launcher.runs.deputy import Briefing
 from psenet.launcher.runtime.accelerators import Placement, Resources
 from psenet.launcher.runtime.cluster import ONE_MACHINE, Cluster
 from psenet.launcher.runtime.link import Answer, Output, Request
@@ -77,7 +77,7 @@ class Session(Listener):
         self._ranks: Sequence[int] = [placement.ranks]
         self._ranks_are_alike = ranks_are_alike
         #: Those that came before there was a recorder to note them.
-        self._failures: list[str] = []
+        self._failures: list[tuple[str, float | None]] = []
         self._display = display
         self._limits = limits
         self._placement = placement
@@ -165,8 +165,9 @@ class Session(Listener):
             recorder.saved_step = self._start.position.step
             recorder.ended = None
 
-    def note_restart(self, failure: str) -> None:
-        self._failures.append(failure)
+    def note_restart(self, failure: str, since: float | None = None) -> None:
+        """`since` is when the steps ceased, if that was under another leader."""
+        self._failures.append((failure, since))
         self._count_restarts()
 
     def describe_failures(self) -> str:
@@ -212,8 +213,7 @@ class Session(Listener):
 
     def _count_restarts(self) -> None:
         while self.recorder and self._failures:
-            self.recorder.status.restarts += 1
-            self.recorder.status.last_failure = self._failures.pop(0)
+            self.recorder.note_restart(*self._failures.pop(0))
 
     def _show(self, event: Any) -> None:
         if isinstance(event, Briefing):

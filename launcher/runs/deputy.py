@@ -58,7 +58,7 @@ class Deputy:
         return bool(self._briefing and self._last and self._last.shared and self._last.own)
 
     def brief(self, briefing: dict[str, Any]) -> None:
-        self._briefing = Briefing(**briefing | {"heading": Heading(**briefing["heading"])})
+        self._briefing = Briefing(Heading(**briefing["heading"]), briefing["seconds"], briefing["landmark"])
         self._briefed_at = time.time()
 
     def hear(self, report: Any) -> None:

@@ -10,8 +10,8 @@ import contextlib
 import logging
 import shlex
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,8 @@ from psenet.launcher.runs.checkpoint import Checkpoint, Manifest, State, flat_co
 from psenet.launcher.runs.commits import Commits, Joint
 from psenet.launcher.runs.dashboards import Dashboards
 from psenet.launcher.runs.deputy import Briefing
-from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runs.folder import RunFolder, keeps_weights
+from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runs.metrics import MetricsLog, Row
 from psenet.launcher.runs.position import Position
 from psenet.launcher.runs.saver import Saver
@@ -127,6 +127,12 @@ class Recorder:
     def seconds_in_attempt(self) -> float:
         """Since its first step."""
         return time.monotonic() - (self._first_step_at or time.monotonic())
+
+    def note_restart(self, failure: str, since: float | None) -> None:
+        self.status.restarts += 1
+        self.status.last_failure = failure
+        self._committed_at = self._committed_at or since
+        self._kept_at = self._kept_at or since
 
     def has_progressed(self) -> bool:
         self._saver.raise_error()

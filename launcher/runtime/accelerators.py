@@ -345,7 +345,9 @@ def place(
     local_ranks = nprocs * cluster.on_this_machine
     threads = requested_threads() or (max(1, usable_cores() // local_ranks) if kind.is_host else 1)
     nodes = cluster.fewest
-    return Placement(kind.name, nprocs * nodes, local_ranks, threads, tuple(indices[:nprocs]), nodes, cluster.on_this_machine)
+    return Placement(
+        kind.name, nprocs * nodes, local_ranks, threads, tuple(indices[:nprocs]), nodes, cluster.on_this_machine
+    )
 
 
 def place_as_before(

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from psenet.errors import ConfigError, Interrupted, RunError
 from psenet.launcher.runtime.accelerators import check_ranks, place
-from psenet.launcher.runtime.launchers import launched_by_paddle
 from psenet.launcher.runtime.environment import import_paddle
+from psenet.launcher.runtime.launchers import launched_by_paddle
 from psenet.launcher.runtime.link import Link, Phase
 from psenet.launcher.runtime.node import Work
 from psenet.launcher.runtime.signals import StopSignals

@@ -12,13 +12,17 @@ from typing import Any
 from psenet.errors import PSENetError, RunError
 from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import (
-    STARTING, DONATE_SECONDS, HOLD_SECONDS, NodeLost, OutOfMemory,
+    DONATE_SECONDS,
+    HOLD_SECONDS,
+    STARTING,
     Answer,
     Cause,
     DeviceMemoryError,
     Failure,
     Log,
+    NodeLost,
     Obeyed,
+    OutOfMemory,
     Phase,
     Request,
     Result,
@@ -27,7 +31,7 @@ from psenet.launcher.runtime.node import LocalNode, Work
 from psenet.launcher.runtime.rendezvous.addresses import interface_of
 from psenet.launcher.runtime.rendezvous.leader import Leader
 from psenet.launcher.runtime.rendezvous.remote import RemoteNode
-from psenet.launcher.runtime.rendezvous.terms import Attempt
+from psenet.launcher.runtime.rendezvous.terms import FIRST_ATTEMPT, Attempt
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.starter import Starter
 from psenet.launcher.runtime.store import LOOPBACK, StoreAddress, reserved_port
@@ -100,7 +104,7 @@ class Supervisor:
     #: The ranks' messages so far.
     shown: set[str] = field(default_factory=set)
 
-    def run(self, work: Work, leader: Leader | None = None, attempt: Attempt = Attempt()) -> list[Any]:
+    def run(self, work: Work, leader: Leader | None = None, attempt: Attempt = FIRST_ATTEMPT) -> list[Any]:
         """Return each rank's result. The leader's other nodes make their own work. No rank outlives this call."""
         self.signals.defer()
         others = leader.others if leader else []

@@ -56,7 +56,9 @@ class Election:
         try:
             import etcd3gw
         except ImportError:
-            raise ConfigError('--master etcd://… needs the extra "etcd". In the clone, run: pip install ".[etcd]"') from None
+            raise ConfigError(
+                '--master etcd://… needs the extra "etcd". In the clone, run: pip install ".[etcd]"'
+            ) from None
         self.job = etcd.job
         self._etcd = etcd
         certificates = {option: os.environ[name] for option, name in _CERTIFICATES.items() if os.environ.get(name)}
@@ -190,7 +192,7 @@ class Term:
         self._renewer.join()
         self._expires_at = 0
         with contextlib.suppress(OSError):  # then the lease runs out
-            self._election.leave(replace(self.record, ending=ending and vars(ending)))
+            self._election.leave(replace(self.record, ending=vars(ending) if ending else None))
 
     def _keep_renewing(self) -> None:
         while not self.is_lost:

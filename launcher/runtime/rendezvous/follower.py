@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from psenet.errors import PSENetError
 from psenet.launcher.runtime.accelerators import Placement, Resources
 from psenet.launcher.runtime.cluster import Cluster
-from psenet.launcher.runtime.link import DONATE_SECONDS, HOLD_SECONDS, Failure, Obeyed, Phase, Request
+from psenet.launcher.runtime.link import DONATE_SECONDS, HOLD_SECONDS, Obeyed, Phase, Request
 from psenet.launcher.runtime.node import LocalNode, Work
 from psenet.launcher.runtime.rendezvous.addresses import interface_of, is_loopback
-from psenet.launcher.runtime.rendezvous.terms import TICK_SECONDS, Attempt, Ending, Facts, Identity, Past
+from psenet.launcher.runtime.rendezvous.terms import FIRST_ATTEMPT, TICK_SECONDS, Attempt, Ending, Facts, Identity, Past
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.starter import Starter
 from psenet.launcher.runtime.store import LOOPBACK, StoreAddress
@@ -55,7 +55,14 @@ class Witness(Protocol):
 
 class Follower:
     def __init__(
-        self, wire: Wire, cluster: Cluster, part: Part, signals: StopSignals, past: Past, starter: Starter, witness: Witness
+        self,
+        wire: Wire,
+        cluster: Cluster,
+        part: Part,
+        signals: StopSignals,
+        past: Past,
+        starter: Starter,
+        witness: Witness,
     ) -> None:
         self._wire = wire
         self._cluster = cluster
@@ -84,6 +91,7 @@ class Follower:
             news = f"Node 0 on {self._leaders_host} {'is gone' if message['kind'] == 'closed' else 'leads no longer'}."
             _log.warning(news)
             self._past.loss = news if message["kind"] == "closed" else None
+            self._past.lost_at = time.time() - (time.monotonic() - self._wire.heard_at)
             self._rescue()
             return None
         finally:
@@ -163,12 +171,13 @@ class Follower:
         if self._node:
             self._node.prepare_spares()
         else:
-            self._starter.prepare_spares(self.placement, self._part.work(Attempt()).runs_main)
+            self._starter.prepare_spares(self.placement, self._part.work(FIRST_ATTEMPT).runs_main)
         self._is_warming = True
 
     def _start(self, message: Message) -> None:
         attempt = Attempt(**message["attempt"])
         self._past.attempt = attempt
+        self._past.loss = None
         self._past.run_id = self._run_id or self._past.run_id
         self._outbox = Outbox(self._wire, attempt.number)
         self._is_warming = False

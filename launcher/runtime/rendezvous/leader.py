@@ -304,7 +304,9 @@ class Leader:
 
     def _expects_nodes(self) -> bool:
         before = self.past.attempt if self.term else None
-        expected, seconds = (before.nodes - 1, _SURVIVORS_SECONDS) if before else (self.cluster.nodes, _LAST_CALL_SECONDS)
+        expected, seconds = (
+            (before.nodes - 1, _SURVIVORS_SECONDS) if before else (self.cluster.nodes, _LAST_CALL_SECONDS)
+        )
         return len(self._door.nodes()) + 1 < expected and time.monotonic() < self._began + seconds
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:

@@ -81,6 +81,9 @@ class Attempt:
     spread: int = 0
 
 
+FIRST_ATTEMPT = Attempt()
+
+
 @dataclass(frozen=True)
 class Ending:
     """How a job is over, for all of its nodes or for one."""
@@ -106,5 +109,6 @@ class Past:
     #: The run that it has taken part in, which the next leader must continue.
     run_id: str | None = None
     attempt: Attempt | None = None
-    #: What became of the last leader, unless that left in good order.
+    #: What became of the last leader, unless that left in good order, and the time when it was last heard.
     loss: str | None = None
+    lost_at: float | None = None

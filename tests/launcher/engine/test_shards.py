@@ -6,10 +6,7 @@ import pytest
 
 from psenet.errors import ConfigError
 from psenet.launcher.engine import tree_sum
-from psenet.launcher.runs import snapshot
-from psenet.launcher.runs.metrics import read_rows
-from psenet.models.weights.files import read_weights
-from tests.runs import ROOT, column, free_port, linux_only, train_here
+from tests.runs import ROOT, column, free_port, linux_only, results, train_here
 from tests.user_tasks import config, write_config
 
 EVERYTHING = ("train_cfg.ema=0.9", "train_cfg.accumulate=2", "train_cfg.clip_grad=0.5")
@@ -18,18 +15,6 @@ EVERYTHING = ("train_cfg.ema=0.9", "train_cfg.accumulate=2", "train_cfg.clip_gra
 @pytest.fixture(autouse=True)
 def in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def results(folder):
-    """All that a run leaves, but for its times and its number of ranks."""
-    files = [read_weights(Path(folder, name)) for name in ("checkpoint.pdparams", "checkpoint.pdopt", "best.pdparams")]
-    arrays = [{key: array.tobytes() for key, array in file.items() if key != snapshot.LAYOUT} for file in files]
-    rows = [
-        {key: value for key, value in row.items() if "second" not in key and key != "time"}
-        for row in read_rows(Path(folder, "metrics.jsonl"))
-        if row["event"] != "resume"
-    ]
-    return rows, arrays
 
 
 @linux_only

@@ -16,13 +16,11 @@ from benchmarks.processes import wait_for
 from psenet.datasets.images import encode_png, read_image
 from psenet.datasets.loading.order import SampleOrder
 from psenet.errors import CheckpointError, ConfigError, RunError
-from psenet.launcher.runtime.rendezvous import leader as leading
-from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.job_key import job_key
-from psenet.launcher.runtime.signals import StopSignals
+from psenet.launcher.runtime.rendezvous import leader as leading
 from psenet.launcher.runtime.wire import Wire
-from tests.nodes import follow, leading_at
 from tests.label_files import write_set
+from tests.nodes import follow, leading_at
 from tests.runs import ROOT, TINY, Command, column, free_port, linux_only, manifest, rows, weights
 
 pytestmark = linux_only
