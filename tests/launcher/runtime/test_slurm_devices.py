@@ -8,7 +8,7 @@ import pytest
 
 from psenet.errors import ConfigError
 from psenet.launcher.runtime.accelerators import place
-from psenet.launcher.runtime.cluster import find_cluster
+from psenet.launcher.runtime.launchers import find_cluster
 from tests.runs import ROOT, linux_only
 
 
