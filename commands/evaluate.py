@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from psenet.commands import options
 from psenet.commands.output import describe_scores, notify, show, with_progress
 from psenet.errors import ConfigError, InputError
+from psenet.system.copies import as_addressed
 from psenet.system.user_code import StoredCodeError
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ def _evaluate_detector(arguments: argparse.Namespace, model: "Model") -> None:
     placement = model.place(arguments.device, arguments.nprocs)
     evaluation = ModelEvaluation(model, split, placement, sweep, arguments.short_size, read)
     records = evaluation.open_records()
-    notify(f"Evaluating {model.source} on {records.describe()}, by {config.protocol}, with {present}.")
+    notify(f"Evaluating {model.name} on {records.describe()}, by {config.protocol}, with {present}.")
     tally = _tally(evaluation, records, _result_path(arguments, split, config.result_path))
 
     report: dict[str, Any] = tally.counts.summary()
@@ -118,7 +119,7 @@ def _evaluate_detector(arguments: argparse.Namespace, model: "Model") -> None:
         notify(notice)
     if store_in:
         write_thresholds(store_in, model.checksum, best.by_key, records.describe())
-        notify(f"Stored {best} in {store_in}. Every command now uses them with these weights.")
+        notify(f"Stored {best} in {as_addressed(store_in)}. Every command now uses them with these weights.")
 
 
 def _load(arguments: argparse.Namespace) -> "Model":

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     if short_size is not None and short_size < GRID:
         raise ConfigError(f"--short-size is {short_size}. Set it to {GRID} pixels or more.")
     model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides)
-    notify(f"Exporting {model.source}.")
+    notify(f"Exporting {model.name}.")
     if arguments.target:
         settings = export_for_paddleocr(model, out, arguments.format, arguments.overwrite, short_size)
         notify(f"Wrote {out}. It needs these settings:")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from psenet.errors import ConfigError
+from psenet.system.addresses import is_url, without_credentials
 
 if TYPE_CHECKING:
     from psenet.configs.schema import Config
@@ -16,12 +17,22 @@ _DEFAULT_RECIPE = "psenet_r50_ic15_736"
 
 def path(text: str) -> Path:
     """Shells leave a ~ as it is in quotes and after an equals sign, and on Windows always."""
+    if is_url(text):
+        raise argparse.ArgumentTypeError(f"{without_credentials(text)} is an address. Give a path on this machine.")
     return Path(os.path.expanduser(text))
+
+
+def location(text: str) -> str:
+    """A path, or the address of a run or a model."""
+    return text if is_url(text) else str(path(text))
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", type=path, help="'builtin', a run folder, an export folder, or a .pdparams file"
+        "model",
+        metavar="MODEL",
+        type=location,
+        help="'builtin', a run folder, an export folder or a .pdparams file, here or at s3://",
     )
     parser.add_argument("--config", metavar="CONFIG", help="the model's config; default: the one saved with it")
 
@@ -135,7 +146,11 @@ def _is_config(source: str) -> bool:
 def add_run_folder(parser: argparse.ArgumentParser, noun: str, resume_takes_folder: bool) -> None:
     """After `psenet run --resume` comes the script, which could be taken for a folder."""
     add = parser.add_argument
-    add("--checkpoint", metavar="DIR", help=f"the run folder to save in; default: checkpoints/<{noun} name>")
+    add(
+        "--checkpoint",
+        metavar="DIR",
+        help=f"the run folder to save in, or s3://BUCKET/PATH; default: checkpoints/<{noun} name>",
+    )
     in_place = "continue in the run folder, or start a new run if it has no checkpoint"
     if resume_takes_folder:
         elsewhere = "continue the run in DIR, and save there unless --checkpoint is given"

@@ -9,7 +9,9 @@ from psenet.errors import ConfigError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", metavar="RUN_DIR", type=options.path, nargs="+", help="a run folder, finished or not")
+    parser.add_argument(
+        "runs", metavar="RUN_DIR", type=options.location, nargs="+", help="a run folder, finished or not"
+    )
     parser.add_argument(
         "--out",
         metavar="FILE",
@@ -23,18 +25,24 @@ def run(arguments: argparse.Namespace) -> None:
     from psenet.launcher.runs.folder import RunFolder
     from psenet.launcher.runs.overwriting import is_our_report
     from psenet.launcher.runs.report import read_runs, render_page
+    from psenet.launcher.runs.stores import Need, naming_addresses, store_at
     from psenet.system import files
+    from psenet.system.copies import as_addressed
 
-    runs = read_runs(arguments.runs, [DetectorSubject()])
-    out = arguments.out or (arguments.runs[0] if len(runs) == 1 else Path())
+    folders = [store_at(location).fetch(Need.HISTORY) for location in arguments.runs]
+    with naming_addresses():
+        runs = read_runs(folders, [DetectorSubject()])
+    out = arguments.out or (folders[0] if len(runs) == 1 else Path())
     if out.is_dir():
         out = RunFolder(out).report
         if out.exists() and not is_our_report(out):
-            raise ConfigError(f"{out} is not a report of psenet's, and would be replaced. Name a file with --out.")
+            raise ConfigError(
+                f"{as_addressed(out)} is not a report of psenet's, and would be replaced. Name a file with --out."
+            )
     elif out.suffix.lower() not in (".html", ".htm"):  # a slip must not overwrite a checkpoint or labels
         raise ConfigError(f"--out is {out}. Give a file name that ends in .html, or a folder that exists.")
     for fault in (fault for run in runs for fault in run.faults):
-        notify(fault)
+        notify(as_addressed(fault))
     page = render_page(runs).encode(errors="backslashreplace")  # a file name need not be valid Unicode
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -42,4 +50,5 @@ def run(arguments: argparse.Namespace) -> None:
             file.write(page)
     except OSError as error:
         raise ConfigError(f"{out}: cannot write there ({error.strerror}). Choose another place with --out.") from error
-    show(out)
+    store_at(out.parent).send(out)
+    show(as_addressed(out))

@@ -4,7 +4,6 @@ import argparse
 import datetime
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from psenet.commands import options
@@ -13,7 +12,7 @@ from psenet.errors import CheckpointError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=options.path, help="a run folder")
+    parser.add_argument("folder", metavar="DIR", type=options.location, help="a run folder, or s3://BUCKET/PATH")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -27,14 +26,15 @@ def run(arguments: argparse.Namespace) -> None:
             show(f"{name + ':':<14}{text}")
 
 
-def _facts(folder: Path) -> dict[str, Any]:
-    from psenet.launcher.runs.best import read_best
+def _facts(folder: str) -> dict[str, Any]:
     from psenet.launcher.runs.status import current_status
+    from psenet.launcher.runs.stores import store_at
 
-    status = current_status(folder)
+    store = store_at(folder)
+    status = current_status(store)
     if status is None:
         raise CheckpointError(f"{folder} holds no run. Give a folder that psenet train or psenet run saves to.")
-    best = read_best(folder)
+    best = store.best()
     score = best and {"metric": best.metric.lstrip("-"), "value": best.value, "step": best.step}
     return asdict(status) | {"goodput": status.goodput, "best": score}
 

@@ -31,6 +31,7 @@ from psenet.detection.inference.saved_detector import open_detector
 from psenet.detection.task import TextDetection
 from psenet.errors import InputError
 from psenet.launcher.engine.task import model_shapes
+from psenet.launcher.runs.stores import Need, store_at
 from psenet.launcher.runtime.accelerators import Placement
 from psenet.models.families import family_of
 from psenet.models.weights.fitting import last_stage_of, small_resnet_of
@@ -143,7 +144,7 @@ def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str
             return {**shape, PRETRAIN: builtin.NAME, FREEZE_STAGES: _FROZEN_STAGES}
     with contextlib.suppress(InputError):  # reported when they are loaded
         if pretrain:
-            weights = open_detector(Path(pretrain).expanduser()).weights
+            weights = open_detector(store_at(Path(pretrain).expanduser()).fetch(Need.MODEL)).weights
     if weights:
         shape = {BACKBONE: small_resnet_of(weights), LAST_STAGE: last_stage_of(weights)}
         shapes = model_shapes(TextDetection(fill_auto(config, {**shape, FREEZE_STAGES: 0}))).items()

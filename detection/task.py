@@ -43,6 +43,7 @@ from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.folder import REVIEW, THRESHOLDS
 from psenet.launcher.runs.metrics import Row
 from psenet.launcher.runs.saved_model import SavedModel
+from psenet.launcher.runs.stores import Need, store_at
 from psenet.models.families import family_of
 from psenet.models.preprocess import normalise
 from psenet.models.weights.fitting import Shape, fit_weights
@@ -141,7 +142,7 @@ class TextDetection(Task):
         )
 
     def open_pretrained(self, name: str) -> SavedModel:
-        path = Path(name).expanduser()
+        path = store_at(Path(name).expanduser()).fetch(Need.MODEL)
         return open_detector(path) if is_builtin(path) or path.exists() else super().open_pretrained(name)
 
     def initial_weights(self, shapes: Mapping[str, Shape], pretrained: SavedModel | None) -> Arrays:
@@ -149,7 +150,7 @@ class TextDetection(Task):
         arrays: Arrays = {}
         other_backbone, backbone = False, self._config.model.backbone
         if pretrained:
-            fit = fit_weights(shapes, pretrained.weights, str(pretrained.source))
+            fit = fit_weights(shapes, pretrained.weights, pretrained.name)
             _log.info(fit.report())
             # Neither the stem nor the last stage bears on the second, so a misfit there means another kind of block.
             arrays, other_backbone = fit.arrays, any(key.startswith("backbone.layer2.") for key, _, _ in fit.mismatched)

@@ -13,13 +13,17 @@ from psenet.configs.schema import TaskConfig
 from psenet.errors import CheckpointError, ConfigError, DataError
 from psenet.launcher.engine.task import Task, asking, build_task, model_shapes
 from psenet.launcher.runs.saved_model import SavedModel, open_model
+from psenet.launcher.runs.stores import Need, naming_addresses, store_at
 from psenet.launcher.runtime.accelerators import place
 from psenet.system.user_code import blaming
 
 
-def evaluate_task(path: Path, config: ConfigLike | None, overrides: Overrides, device: str) -> dict[str, float]:
+@naming_addresses()
+def evaluate_task(
+    location: str | Path, config: ConfigLike | None, overrides: Overrides, device: str
+) -> dict[str, float]:
     """The means of `Task.evaluate`, in which each item counts once. Without `config`, the run's own serves."""
-    saved = open_model(path)
+    saved = open_model(store_at(location).fetch(Need.MODEL))
     loaded = load_config(config or saved.config, overrides)
     assert isinstance(loaded, TaskConfig)
     place(device, 1).activate()

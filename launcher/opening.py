@@ -119,7 +119,7 @@ def announce_resume(job: Job, schedule: Schedule, start: Start, changes: Changes
 def keep_if_changed(job: Job, folder: RunFolder, checkpoint: Checkpoint, changes: Changes) -> None:
     """Or two saves later, a change that was a mistake could no longer be undone."""
     if changes.bear_on_weights or checkpoint.manifest.data_fingerprint != job.plan.fingerprint:
-        kept = shlex.quote(str(folder.keep(checkpoint)))
+        kept = shlex.quote(str(RunFolder(folder.keep(checkpoint))))
         _log.info(f"The run as it was is kept. To go back to it: psenet train --resume {kept} --checkpoint NEW")
 
 

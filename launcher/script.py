@@ -130,7 +130,7 @@ def _outcome(parent: Parent, session: ScriptSession, options: FolderOptions) -> 
         if parent.signals.received:
             return Outcome(0, "signal", f"Stopped by {parent.signals.received}.", {})
         return Outcome(0, None, "", {})
-    folder = session.folder.path
+    folder = session.folder
     summary = f"Finished after {counted(session.step, 'step')}. The run is in {folder}."
     if session.stopped_by:
         summary = parent.describe_stop(session.stopped_by, session.step, folder)

@@ -44,8 +44,8 @@ from psenet.system.user_code import working_in
 class TrainResult:
     """What `psenet.train` returns."""
 
-    #: The run folder, which `Detector` takes as its model.
-    folder: Path
+    #: The run folder, or as text its `s3://` address. `Detector` takes either as its model.
+    folder: Path | str
     #: The number of finished steps.
     step: int
     #: False if `stop_after` or `time_limit` stopped the run before its end.
@@ -105,10 +105,10 @@ def train(
             check_batch(command.batch_size, nprocs or 1)
         if verify:
             parent.verify(lambda trial, scratch: _Training(trial, scratch, command), destination)
-            return TrainResult(destination.folder.path, 0, finished=False)
+            return TrainResult(destination.store.location, 0, finished=False)
         outcome = parent.take_part(_Training(parent, destination, command))
         parent.conclude(outcome)
-    return TrainResult(destination.folder.path, outcome.step, outcome.stopped_by is None, outcome.metrics)
+    return TrainResult(destination.store.location, outcome.step, outcome.stopped_by is None, outcome.metrics)
 
 
 class _Training(Program):
@@ -243,11 +243,12 @@ def _require_same_data(task: Task, job: Job, origin: Checkpoint) -> None:
 def _idle_outcome(parent: Parent, folder: RunFolder, schedule: Schedule, at: Position) -> Outcome:
     metrics = last_evaluations(folder.metrics)
     if not schedule.is_over(at):
-        return Outcome(at.step, "--stop-after", parent.describe_stop("--stop-after", at.step, folder.path), metrics)
+        return Outcome(at.step, "--stop-after", parent.describe_stop("--stop-after", at.step, folder), metrics)
     summary = f"This run has already finished, after {counted(at.step, 'step')}. To go on, raise {schedule.bound}."
     return Outcome(at.step, None, summary, metrics)
 
 
 def _where(parent: Parent, folder: RunFolder) -> str:
     is_on_one_node = parent.cluster.nodes > 1 and not parent.cluster.etcd
-    return f"{folder.path} on {socket.gethostname()} (node 0)" if is_on_one_node else str(folder.path)
+    is_on_one_node = is_on_one_node and str(folder) == str(folder.path)
+    return f"{folder} on {socket.gethostname()} (node 0)" if is_on_one_node else str(folder)

@@ -101,6 +101,7 @@ class S3Server(Server):
             self.BUCKET,
             prefix=prefix,
             endpoint=self.endpoint,
+            aws_endpoint_url_s3=self.endpoint,  # else its variable would win
             access_key_id=self.KEY,
             secret_access_key=self.SECRET,
             region="us-east-1",

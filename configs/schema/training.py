@@ -58,7 +58,7 @@ class TrainConfig:
     momentum: BelowOne = 0.0
     #: None gives 0 for Adam and Muon, 0.01 for AdamW and 5e-4 for SGD.
     weight_decay: NonNegative | None = None
-    #: Weights to fine-tune: a file or a run folder.
+    #: Weights to fine-tune: a file or a run folder, here or at s3://.
     pretrain: str | None = None
     seed: Seed = 0
     freeze_bn: bool = False

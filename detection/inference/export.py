@@ -35,6 +35,7 @@ from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.models.preprocess import to_input
 from psenet.system import files
+from psenet.system.copies import as_addressed
 
 if TYPE_CHECKING:
     from paddle import nn
@@ -93,7 +94,9 @@ def _staging(model: Model, out: Path, format: str, overwrite: bool) -> Iterator[
     """The model's network, and an empty folder that becomes `out` if all goes well."""
     if not isinstance(model.runtime, Eager):
         import_paddle()  # without it, `builtin` is a graph too
-        raise CheckpointError(f"{model.source.parent} is an export already. Give the run folder that it came from.")
+        raise CheckpointError(
+            f"{as_addressed(model.source.parent)} is an export already. Give the run folder that it came from."
+        )
     target = out.resolve()
     try:
         _check_target(out, overwrite)

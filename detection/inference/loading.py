@@ -20,9 +20,11 @@ from psenet.detection.inference.thresholds import read_thresholds
 from psenet.errors import ConfigError
 from psenet.launcher.runs.checkpoint import Arrays, Damaged
 from psenet.launcher.runs.inputs import read_inputs
+from psenet.launcher.runs.stores import Need, naming_addresses, store_at
 from psenet.launcher.runtime.accelerators import Placement, place
 from psenet.models.families import family_of
 from psenet.models.weights.fitting import last_stage_of, small_resnet_of
+from psenet.system.copies import as_addressed
 
 _OWN_DATA = DataOptions()
 
@@ -38,6 +40,11 @@ class Model:
     #: The run that they belong to, if any.
     run_folder: Path | None
     runtime: Runtime
+
+    @property
+    def name(self) -> str:
+        """What the user calls `source`."""
+        return as_addressed(self.source)
 
     @property
     def short_size(self) -> ShortSize:
@@ -63,14 +70,16 @@ class Model:
         return Predictor(network, short_size or self.short_size, self.config.test_cfg, family)
 
 
+@naming_addresses()
 def load_model(
-    model: Path,
+    location: str | Path,
     *,
     config: ConfigLike | None = None,
     overrides: Overrides = (),
     data: DataOptions = _OWN_DATA,
 ) -> Model:
     """`overrides` win over the thresholds stored with a run, and those over the config."""
+    model = store_at(location).fetch(Need.MODEL)
     if is_export(model):
         export = read_export(model)
         loaded = _without_auto(_configure(config, export.config, {}, overrides, data), export.config, {})

@@ -10,6 +10,7 @@ from psenet.configs.loader.typed import names_a_class
 from psenet.configs.schema.data import PATH_KEYS
 from psenet.configs.schema.training import AUTO
 from psenet.detection.inference.builtin import is_builtin
+from psenet.system.addresses import parse_address
 
 
 def relocate_config(values: dict[str, Any], before: Path, now: Path) -> None:
@@ -18,7 +19,7 @@ def relocate_config(values: dict[str, Any], before: Path, now: Path) -> None:
         relocate_keys(section, PATH_KEYS, before, now)
     pretrain = lookup(values, "train_cfg.pretrain")
     if _is_path(pretrain) and pretrain != AUTO and not is_builtin(Path(pretrain)):
-        values["train_cfg"]["pretrain"] = _relocate(pretrain, before, now)
+        values["train_cfg"]["pretrain"] = str(parse_address(pretrain) or _relocate(pretrain, before, now))
     pretrained = lookup(values, "model.backbone.pretrained")
     if _is_path(pretrained):
         path = _relocate(pretrained, before, now)

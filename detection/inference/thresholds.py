@@ -6,6 +6,7 @@ from pathlib import Path
 
 from psenet.launcher.runs.checkpoint import FORMAT_VERSION, Damaged, read_versioned_json
 from psenet.launcher.runs.folder import THRESHOLDS
+from psenet.launcher.runs.stores import store_at
 from psenet.models.families import FAMILIES
 from psenet.system import files
 
@@ -25,6 +26,7 @@ def read_thresholds(folder: Path, checksum: str) -> dict[str, float]:
 def write_thresholds(folder: Path, checksum: str, thresholds: Mapping[str, float], tuned_on: str) -> None:
     with files.writing_to(folder), files.replacing(folder / THRESHOLDS, contested=True) as file:
         file.write(encode_thresholds(checksum, thresholds, tuned_on))
+    store_at(folder).send(folder / THRESHOLDS)
 
 
 def encode_thresholds(checksum: str, thresholds: Mapping[str, float], tuned_on: str) -> bytes:

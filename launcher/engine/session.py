@@ -284,7 +284,7 @@ class ScriptSession(Session):
         origin = destination.find_origin()
         checkpoint = origin and destination.take_up(origin)
         if checkpoint:
-            _log.info(f"Resuming after step {checkpoint.manifest.step}, in {folder.path}.")
+            _log.info(f"Resuming after step {checkpoint.manifest.step}, in {folder}.")
         else:
             make_room(folder)
         destination.note_launch(self._cluster)

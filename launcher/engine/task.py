@@ -21,6 +21,7 @@ from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.inputs import as_stored
 from psenet.launcher.runs.metrics import Row, describe_values
 from psenet.launcher.runs.saved_model import SavedModel, open_model
+from psenet.launcher.runs.stores import Need, store_at
 from psenet.models.weights.fitting import Shape, fit_weights
 from psenet.system.logs import counted
 from psenet.system.user_code import blaming, check_arguments, import_subclass
@@ -131,7 +132,7 @@ class Task(abc.ABC):
 
     def open_pretrained(self, name: str) -> SavedModel:
         """The model that `train_cfg.pretrain` names."""
-        path = Path(name).expanduser()
+        path = store_at(Path(name).expanduser()).fetch(Need.MODEL)
         if path.exists():
             return open_model(path)
         remedy = f"Run `psenet train {path.name}` first, or set" if path.parent.name == "checkpoints" else "Set"
@@ -143,7 +144,7 @@ class Task(abc.ABC):
         """What a fresh run loads over the model's own first weights. `pretrained` is `train_cfg.pretrain`."""
         if pretrained is None:
             return {}
-        fit = fit_weights(shapes, pretrained.weights, str(pretrained.source))
+        fit = fit_weights(shapes, pretrained.weights, pretrained.name)
         _log.info(fit.report())
         return fit.arrays
 

@@ -40,6 +40,9 @@ class Best:
         is_rival = kept is not None and kept.val_fingerprint == self.val_fingerprint
         return not math.isnan(self.value) and not (kept and is_rival and kept.rank > self.rank)
 
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
+
 
 def merit(values: Mapping[str, Any], metric: str) -> float:
     """The metric's value, turned so that higher is better. One that is missing or NaN is the worst."""
@@ -56,7 +59,7 @@ def open_best(folder: Path) -> Iterator[tuple[Best | None, BinaryIO | None]]:
         except (FileNotFoundError, NotADirectoryError):
             break
         with file:
-            records = [_read_record(folder / name) for name in (NEXT_RECORD, RECORD)]  # in the order of the rename
+            records = [read_record(folder / name) for name in (NEXT_RECORD, RECORD)]  # in the order of the rename
             if (folder / WEIGHTS).exists() and os.path.samestat(os.fstat(file.fileno()), (folder / WEIGHTS).stat()):
                 checksum = files.checksum_of(file)
                 yield next((best for best in records if best and best.checksum == checksum), None), file
@@ -98,7 +101,7 @@ def copy_best(source: Path, target: Path) -> None:
             _publish(target, best)
 
 
-def _read_record(path: Path) -> Best | None:
+def read_record(path: Path) -> Best | None:
     try:
         content = read_versioned_json(path)
         metric, value = (content["metric"], content["value"]) if "metric" in content else ("hmean", content["hmean"])
@@ -110,8 +113,7 @@ def _read_record(path: Path) -> Best | None:
 
 
 def _publish(folder: Path, best: Best) -> None:
-    content = {"format_version": FORMAT_VERSION, **asdict(best)}
-    files.save_text(folder / NEXT_RECORD, json.dumps(content, indent=1))
+    files.save_text(folder / NEXT_RECORD, best.to_json())
     files.sync_folder(folder)
     files.rename(folder / NEXT_WEIGHTS, folder / WEIGHTS)
     files.rename(folder / NEXT_RECORD, folder / RECORD)
@@ -120,7 +122,7 @@ def _publish(folder: Path, best: Best) -> None:
 
 def _finish_saving(folder: Path) -> None:
     """Complete or undo a save that a kill or a failure cut short."""
-    if (waiting := _read_record(folder / NEXT_RECORD)) and waiting == read_best(folder):
+    if (waiting := read_record(folder / NEXT_RECORD)) and waiting == read_best(folder):
         files.rename(folder / NEXT_RECORD, folder / RECORD)
     for name in (NEXT_RECORD, NEXT_WEIGHTS):
         files.remove(folder / name)

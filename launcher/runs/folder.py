@@ -32,6 +32,7 @@ from psenet.launcher.runs.metrics import copy_rows, read_rows
 from psenet.launcher.runtime.accelerators import Resources
 from psenet.models.weights.files import read_weights
 from psenet.system import files
+from psenet.system.copies import as_addressed
 
 _log = logging.getLogger(__name__)
 
@@ -58,6 +59,10 @@ def keeps_weights(manifest: Manifest) -> bool:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    def __str__(self) -> str:
+        """What the user calls it, which for a working copy is its address."""
+        return as_addressed(self.path)
 
     @property
     def generations(self) -> Path:
@@ -160,7 +165,7 @@ class RunFolder:
                 "Nothing was deleted. Restore the files from a copy, or start again with --overwrite."
             )
         if faults and found:
-            _log.warning(f"{report}Using {found.folder} instead.")
+            _log.warning(as_addressed(f"{report}Using {found.folder} instead."))
         return found and (self._twin(found) or found)
 
     def _version(self) -> list[tuple[Path, int, int]]:

@@ -11,7 +11,7 @@ from typing import Any
 from psenet.launcher.runs import migrations
 from psenet.launcher.runs.checkpoint import Damaged, json_digest, read_versioned_json
 from psenet.launcher.runtime.accelerators import Resources
-from psenet.system import files
+from psenet.system import copies, files
 
 INPUTS = "inputs.json"
 _INPUTS_VERSION = 2
@@ -61,8 +61,8 @@ def read_inputs(folder: Path) -> Inputs | None:
 
 def write_inputs(folder: Path, inputs: Inputs, home: Path) -> None:
     """`home` is where the folder that the run began in is now."""
-    on_one_drive = home.anchor == folder.resolve().anchor
-    inputs = replace(inputs, home_from_run=os.path.relpath(home, folder.resolve()) if on_one_drive else None)
+    may_move_together = home.anchor == folder.resolve().anchor and not copies.address_of(folder)
+    inputs = replace(inputs, home_from_run=os.path.relpath(home, folder.resolve()) if may_move_together else None)
     _write(folder / INPUTS, asdict(inputs), _INPUTS_VERSION)
 
 

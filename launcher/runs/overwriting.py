@@ -71,7 +71,7 @@ def undo_overwrite(folder: RunFolder) -> bool:
         for path in [path for path in moving.rglob("*") if path.is_file()]:
             _move(path, folder.path / path.relative_to(moving))
         files.remove_folder(moving)
-    _log.warning(f"The run that was to overwrite {folder.path} saved no checkpoint, so the earlier run is back there.")
+    _log.warning(f"The run that was to overwrite {folder} saved no checkpoint, so the earlier run is back there.")
     return True
 
 

@@ -364,7 +364,7 @@ class Recorder:
 
     def _save_aside(self, metrics: MetricsLog, manifest: Manifest, state: State) -> None:
         metrics.sync()
-        folder = shlex.quote(str(self.folder.save_aside(manifest, state)))
+        folder = shlex.quote(str(RunFolder(self.folder.save_aside(manifest, state))))
         _log.warning(
             f"Step {manifest.step} is saved apart from the run's checkpoints, since its weights may have diverged "
             f"already. To go on from it, use --resume {folder} --checkpoint NEW."

@@ -13,6 +13,7 @@ from psenet.launcher.runs.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Arrays
 from psenet.launcher.runs.folder import RunFolder
 from psenet.models.weights.files import read_weights
 from psenet.system import files
+from psenet.system.copies import as_addressed
 from psenet.system.user_code import as_data
 
 _log = logging.getLogger(__name__)
@@ -30,6 +31,11 @@ class SavedModel:
     checksum: str
     #: The run that wrote them, where that is known.
     run_folder: Path | None
+
+    @property
+    def name(self) -> str:
+        """What the user calls `source`."""
+        return as_addressed(self.source)
 
 
 def open_model(path: Path) -> SavedModel:
@@ -63,7 +69,9 @@ def _open_run(path: Path) -> SavedModel:
         path = RunFolder(path).replaced.path
     with best.open_best(path) as (record, file):
         if file and not record and (path / best.RECORD).exists():
-            _log.warning(f"{file.name} does not match its checksum in {best.RECORD}. Using the latest weights.")
+            _log.warning(
+                f"{as_addressed(file.name)} does not match its checksum in {best.RECORD}. Using the latest weights."
+            )
             file = None
         newest = RunFolder(path).newest(load=file is None)
         if newest is None:

@@ -6,9 +6,8 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
 from psenet.launcher.runs.checkpoint import FORMAT_VERSION, Damaged, read_versioned_json
-from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.stores import Need, Store
 from psenet.system import files
-from psenet.system.locks import is_in_use
 
 STATUS = "status.json"
 
@@ -44,22 +43,23 @@ def read_status(folder: Path) -> Status | None:
     return None
 
 
-def current_status(folder: Path) -> Status | None:
+def current_status(store: Store) -> Status | None:
     """A run that was killed had no time to say so, and one that is starting or of version 1 has said nothing."""
-    status = read_status(folder)
-    if is_in_use(folder):
+    is_in_use = store.is_in_use()  # first, since a run writes its last status before it lets go
+    status = read_status(store.fetch(Need.SUMMARY))
+    if is_in_use:
         return replace(status or Status(), state="running")
     if status and status.state != "running":
         return status
-    newest = RunFolder(folder).newest() if folder.is_dir() else None
-    step = newest.manifest.step if newest else 0
+    newest = store.newest_manifest()
+    step = newest.step if newest else 0
     if status:
         return replace(
             status, state="failed", step=step, last_failure="Its process was killed, or its machine went down."
         )
     if newest is None:
         return None
-    steps = newest.manifest.steps
+    steps = newest.steps
     return Status(state="finished" if step == steps else "stopped", step=step, steps=steps)
 
 

@@ -23,6 +23,7 @@ from psenet.launcher.setup.changes import Changes, changed_values
 from psenet.launcher.setup.command import Command, own_settings, shared_settings
 from psenet.launcher.setup.task_inputs import Fetch, TaskInputs, inputs_for
 from psenet.system import files
+from psenet.system.addresses import parse_address
 from psenet.system.user_code import working_in
 
 _log = logging.getLogger(__name__)
@@ -129,6 +130,7 @@ def lead(command: Command, continued: Path | None, saved_config: dict[str, Any] 
         if not stored or draft.has_new_data:
             task_inputs.complete(draft)
         config = validate(draft)
+        parse_address(config.train_cfg.pretrain or "")  # one that holds credentials must not be stored
         if config.data.shards:  # what is fitted to the machine must not depend on the ranks either
             placement = replace(placement, ranks=config.data.shards, local_ranks=1, threads=1)
         config = task_inputs.resolve(config, saved, placement)

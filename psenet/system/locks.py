@@ -28,6 +28,7 @@ import psutil
 
 from psenet.errors import CheckpointError, PSENetError, StorageError
 from psenet.system import files
+from psenet.system.addresses import without_credentials
 
 _log = logging.getLogger(__name__)
 
@@ -71,10 +72,10 @@ class _Holder:
 
     @staticmethod
     def of_this_process(folder: Path, has_lock: bool, mandate: Mandate | None) -> "_Holder":
-        command = shlex.join(sys.argv).encode(errors="backslashreplace").decode()
+        command = without_credentials(shlex.join(sys.argv)).encode(errors="backslashreplace").decode()
         text = f"process {os.getpid()} on {socket.gethostname()}, since {time.strftime('%F %T')} ({command})"
-        started = _started(psutil.Process())
-        holder = _Holder(uuid.uuid4().hex, _host(), os.getpid(), started, has_lock, folder.stat().st_ino, text)
+        started = start_time(psutil.Process())
+        holder = _Holder(uuid.uuid4().hex, this_host(), os.getpid(), started, has_lock, folder.stat().st_ino, text)
         return replace(holder, job=mandate.job, term=mandate.term) if mandate else holder
 
     @staticmethod
@@ -88,11 +89,7 @@ class _Holder:
         return self.job is not None and self.job == other.job and self.term > other.term
 
     def is_alive(self) -> bool:
-        try:
-            process = psutil.Process(self.pid)
-            return process.status() != psutil.STATUS_ZOMBIE and abs(_started(process) - self.started) < 2
-        except psutil.NoSuchProcess:
-            return False
+        return is_running(self.pid, self.started)
 
 
 @dataclass(frozen=True)
@@ -161,30 +158,45 @@ def is_in_use(folder: Path) -> bool:
     holder = _Holder.read(folder)
     if holder is None or holder.inode != folder.stat().st_ino:
         return False
-    if holder.host == _host():
+    if holder.host == this_host():
         return holder.is_alive()
     return time.time() < (folder / HOLDER).stat().st_mtime + LEASE_SECONDS
+
+
+def is_running(pid: int, started: float) -> bool:
+    """`started` tells the process from a later one with its id."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and abs(start_time(process) - started) < 2
+    except psutil.NoSuchProcess:
+        return False
+
+
+def try_lock(descriptor: int) -> bool:
+    """False where there are no locks. Raises `BlockingIOError` or `PermissionError` while another has it."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return False
+    return True
 
 
 def _lock(descriptor: int, folder: Path) -> bool:
     """False where there are no locks. `filelock` would there fall back to a file that outlasts a killed run."""
     for _ in range(20):  # a run that was just killed needs a moment to let go
         try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
+            return try_lock(descriptor)
         except (BlockingIOError, PermissionError):
             time.sleep(0.05)
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            return False
     raise _in_use(folder)
 
 
@@ -270,12 +282,12 @@ def _in_use(folder: Path) -> CheckpointError:
     return CheckpointError(f"{folder} is in use by {who}. Stop that run, or choose another folder with --checkpoint.")
 
 
-def _started(process: psutil.Process) -> float:
+def start_time(process: psutil.Process) -> float:
     """On Linux it counts from the boot, since the time of day shifts whenever the clock is set."""
     return float(process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0))
 
 
-def _host() -> str:
+def this_host() -> str:
     """Containers may share a host name, and yet not see each other's processes."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()} {os.readlink(namespace) if namespace.is_symlink() else ''}"
