@@ -36,6 +36,7 @@ from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.launcher.setup import Command, Setup, follow, lead
 from psenet.system import files
+from psenet.system.copies import address_of
 from psenet.system.logs import counted
 from psenet.system.user_code import working_in
 
@@ -249,6 +250,5 @@ def _idle_outcome(parent: Parent, folder: RunFolder, schedule: Schedule, at: Pos
 
 
 def _where(parent: Parent, folder: RunFolder) -> str:
-    is_on_one_node = parent.cluster.nodes > 1 and not parent.cluster.etcd
-    is_on_one_node = is_on_one_node and str(folder) == str(folder.path)
+    is_on_one_node = parent.cluster.nodes > 1 and not parent.cluster.etcd and not address_of(folder.path)
     return f"{folder} on {socket.gethostname()} (node 0)" if is_on_one_node else str(folder)
