@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # Paddle runs several ranks only on Linux.
 RANKS := $(if $(filter Linux,$(shell uname -s)),2,1)
 
-.PHONY: quickstart test lint docs test-gpu test-slurm test-wine builtin faults soak bench goodput
+.PHONY: quickstart test lint docs test-gpu test-slurm test-wine builtin faults cluster-faults soak bench goodput
 
 quickstart: $(READY)
 	$(BIN)/python dist_train.py configs/quickstart.py --nprocs $(RANKS) --device cpu --resume
@@ -55,6 +55,10 @@ bench: $(READY)
 # Some rows only: make goodput ARGS="--only kills_15 restart --length 2"
 goodput: $(READY)
 	$(BIN)/python -m benchmarks.goodput $(ARGS)
+
+# An elastic job on hosts of its own. It needs root, iproute2, and the servers that .ci/run installs.
+cluster-faults: $(READY)
+	$(BIN)/python -m benchmarks.cluster faults $(ARGS)
 
 faults soak: $(READY)
 	$(BIN)/python -m benchmarks.$@

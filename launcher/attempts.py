@@ -10,8 +10,8 @@ from psenet.launcher.engine.session import Limits, Session
 from psenet.launcher.runtime.in_process import run_here
 from psenet.launcher.runtime.link import REGROUPING, DeviceMemoryError, NodeLost, OutOfMemory
 from psenet.launcher.runtime.node import Work
-from psenet.launcher.runtime.rendezvous.leader import Deposed, Leader
-from psenet.launcher.runtime.rendezvous.terms import Attempt
+from psenet.launcher.runtime.rendezvous.leader import Leader
+from psenet.launcher.runtime.rendezvous.terms import Attempt, Deposed
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.system.logs import counted
 
@@ -27,6 +27,7 @@ class Attempts:
     def __init__(self, leader: Leader, session: Session, supervisor: Supervisor, limits: Limits, samples: int) -> None:
         """`samples` is the size of a batch that may be computed in as many passes as memory needs, or else 0."""
         self._leader = leader
+        self._roster = leader.roster
         self._session = session
         self._supervisor = replace(supervisor, listener=session, stall_timeout=stall_timeout(limits))
         self._signals = supervisor.signals
@@ -34,14 +35,14 @@ class Attempts:
         self._samples = samples
         before = leader.past.attempt
         self._attempt = replace(before, number=before.number + 1) if before else Attempt()
-        self._hosts: list[str] = []
+        self._has_announced = False
         #: Since the last new step.
         self._restarts = 0
 
     def run(self, work: Callable[[Attempt], Work]) -> Any:
         """Returns rank 0's result."""
         session = self._session
-        session.on_briefing = self._leader.brief
+        session.on_briefing = self._roster.brief
         if self._leader.term and self._leader.past.loss:
             session.note_restart(self._leader.past.loss, since=self._leader.past.lost_at)
         while True:
@@ -49,7 +50,7 @@ class Attempts:
             supervisor = self._seat_nodes()
             try:
                 run = run_here if self._limits.debug else Supervisor.run
-                result = run(supervisor, work(self._attempt), self._leader, self._attempt)[0]
+                result = run(supervisor, work(self._attempt), self._roster, self._attempt)[0]
                 self._save()
                 if not self._regroups():
                     self._leader.was_interrupted = session.stopped_by == "signal"
@@ -65,26 +66,25 @@ class Attempts:
             self._attempt = replace(self._attempt, number=self._attempt.number + 1)
 
     def _seat_nodes(self) -> Supervisor:
-        leader = self._leader
-        leader.agree()
-        ranks = leader.ranks
+        self._leader.agree()
+        roster = self._roster
+        ranks = roster.ranks
         self._attempt = replace(self._attempt, nodes=len(ranks), ranks=sum(ranks))
-        leader.past.attempt = self._attempt
-        hosts = [leader.identity.host, *(node.host for node in leader.others)]
-        self._session.seat(hosts, ranks)
-        if leader.cluster.nodes > 1 and (leader.cluster.may_change or not self._hosts):
+        self._leader.past.attempt = self._attempt
+        self._session.seat([roster.identity.host, *(node.host for node in roster.others)], ranks)
+        if roster.cluster.may_change or (roster.others and not self._has_announced):
+            self._has_announced = True
             start = f", from step {self._session.step}" if self._session.step else ""
-            leader.say(f"Training on {counted(len(ranks), 'node')} with {counted(sum(ranks), 'rank')}{start}.")
-        self._hosts = hosts
+            roster.say(f"Training on {counted(len(ranks), 'node')} with {counted(sum(ranks), 'rank')}{start}.")
         placement = replace(self._supervisor.placement, ranks=sum(ranks), nodes=len(ranks))
         return replace(self._supervisor, placement=placement)
 
     def _regroups(self) -> bool:
         """A signal to all processes of a node that is leaving reaches its ranks too, and they stop the others."""
         reason = self._session.stopped_by
-        self._leader.poll()
+        self._roster.poll()
         return reason == REGROUPING or (
-            reason == "signal" and not self._signals.received and bool(self._leader.leavers())
+            reason == "signal" and not self._signals.received and bool(self._roster.leavers())
         )
 
     def _save(self, after: Exception | None = None) -> None:
@@ -120,18 +120,18 @@ class Attempts:
         has_run = self._session.recorder or self._leader.past.run_id
         if not (isinstance(error, NodeLost) and self._leader.cluster.is_elastic and has_run):
             return False
-        self._leader.say(str(error))
+        self._roster.say(str(error))
         return True
 
     def _sends_newcomers_away(self, error: Exception) -> bool:
         """Some faults show only once a node's ranks run, such as a script's data. They must not end the job."""
-        newcomers = [node for node in self._leader.others if node.is_on_trial and node.is_there]
+        newcomers = [node for node in self._roster.others if node.is_on_trial and node.is_there]
         is_repeated = isinstance(error, RunError) and not isinstance(error, NodeLost) and self._restarts > 0
         if not (newcomers and (isinstance(error, InputError) or is_repeated)):
             return False
         kind = type(error) if isinstance(error, PSENetError) else ConfigError
         for node in newcomers:
-            self._leader.refuse(node, kind(f"The job could make no step with {node}, and goes on without it.\n{error}"))
+            self._roster.refuse(node, kind(f"The job could make no step with {node}, and goes on without it.\n{error}"))
         self._restarts = 0
         return True
 
@@ -142,7 +142,7 @@ class Attempts:
             return False
         self._attempt = replace(self._attempt, spread=2 * spread)
         most = -(-self._samples // self._attempt.spread)
-        self._leader.say(f"A rank ran out of memory. From here on, each accumulates passes of {most} or fewer samples.")
+        self._roster.say(f"A rank ran out of memory. From here on, each accumulates passes of {most} or fewer samples.")
         return True
 
     def _count_restart(self, error: Exception) -> None:
@@ -154,7 +154,7 @@ class Attempts:
             ) from None
         self._session.note_restart(str(error))
         start = f" from step {self._session.step}" if self._session.recorder else ""
-        self._leader.say(f"{error}\nRestarting{start} (restart {self._restarts} of {allowed}).")
+        self._roster.say(f"{error}\nRestarting{start} (restart {self._restarts} of {allowed}).")
 
     @property
     def _restarts_allowed(self) -> int:

@@ -21,9 +21,9 @@ from psenet.launcher.runtime.environment import import_paddle
 from psenet.launcher.runtime.launchers import launched_by_paddle
 from psenet.launcher.runtime.node import Work
 from psenet.launcher.runtime.rendezvous.follower import Follower
-from psenet.launcher.runtime.rendezvous.leader import Deposed, Leader
+from psenet.launcher.runtime.rendezvous.leader import Leader
 from psenet.launcher.runtime.rendezvous.master import Office, master_of
-from psenet.launcher.runtime.rendezvous.terms import Attempt, Ending, Facts, Identity, Past
+from psenet.launcher.runtime.rendezvous.terms import Attempt, Deposed, Ending, Facts, Identity, Past
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.starter import Starter
 from psenet.launcher.runtime.supervisor import Supervisor
@@ -74,7 +74,7 @@ class Program(abc.ABC):
             _log.warning(change)
         return Identity.of(parent.cluster, placement, self._settings), placement
 
-    def check_place(self, place: Any) -> None:
+    def check_reach(self, location: str) -> None:
         return
 
 

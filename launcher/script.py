@@ -99,14 +99,14 @@ class _Scripting(Program):
         parent = self.parent
         script = self._script
         command = [script.target, *script.arguments]
-        leader.share(None)
-        leader.expect(self._facts)
+        leader.roster.share(None)
+        leader.roster.expect(self._facts)
         run_ids = leader.run_ids()
         session = ScriptSession(
             parent.display, parent.limits, placement, command, script.name, self._options, leader.cluster
         )
         session.claim = lambda destination: parent.claimed(destination, leader, run_ids)
-        session.on_open = leader.name_run
+        session.on_open = leader.roster.name_run
         supervisor = Supervisor(placement=placement, signals=parent.signals, exit_seconds=_EXIT_SECONDS)
         _log.info(f"Using {placement.own_share()}. Each rank's output goes to {self.destination.folder.logs}.")
         with session:

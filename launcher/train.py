@@ -147,15 +147,15 @@ class _Training(Program):
         saved_config = (origin and origin.manifest.config) or None
         setup = lead(self._command, destination.continued(origin), saved_config, placement)
         check_dashboards(setup.options.dashboards)
-        leader.share(setup.for_followers())
+        leader.roster.share(setup.for_followers())
         is_real = not parent.limits.traces  # a trial reports to nobody
         with working_in(setup.home):
             callbacks = Callbacks(setup.options.callbacks if is_real else (), parent.signals)
         task, job, facts = _plan(setup, placement, parent.cluster)
         if origin and not setup.may_change_data:
             _require_same_data(task, job, origin)
-        leader.offered = setup.offered()
-        leader.expect(facts, job.check_ranks)
+        leader.roster.offered = setup.offered()
+        leader.roster.expect(facts, job.check_ranks)
         if not (leader.term and origin and origin.manifest.step == origin.manifest.steps):
             leader.agree()  # else this node may have come after all others have finished
 
@@ -173,11 +173,11 @@ class _Training(Program):
         else:
             opening.start_afresh(task, job, setup, folder)
         destination.note_launch(leader.cluster)
-        setup = setup.store(folder.path, Resources.of(placement, job.shards, leader.ranks))
+        setup = setup.store(folder.path, Resources.of(placement, job.shards, leader.roster.ranks))
         lineage = checkpoint.manifest.lineage if checkpoint else [new_run_id()]
-        leader.name_run(lineage[-1])
-        leader.share(setup.for_followers())  # for a node that comes later
-        leader.offered = setup.offered()
+        leader.roster.name_run(lineage[-1], "")
+        leader.roster.share(setup.for_followers())  # for a node that comes later
+        leader.roster.offered = setup.offered()
         self._job = replace(job, initial_weights=folder.initial_weights.absolute())
         self._stored = lambda: setup
 

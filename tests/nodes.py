@@ -37,4 +37,4 @@ def follow(port, timeout=5, run_id=None, host="127.0.0.1", **changes):
 def leading_at(port, timeout=5, nodes="3"):
     cluster = Cluster(master=("127.0.0.1", port)).with_size(nodes)
     signals = StopSignals()
-    return Leader(Master(cluster, signals, timeout, Past()).find(), identity(nodes=nodes), signals, timeout)
+    return Leader(Master(cluster, signals, timeout, Past()).find(), identity(nodes=nodes), signals, timeout, Past())

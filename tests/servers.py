@@ -135,14 +135,15 @@ class S3Server(Server):
 
 
 class EtcdServer(Server):
-    def __init__(self, folder, *options):
+    def __init__(self, folder, also_on=None):
         program = find_program("etcd", "Debian's etcd-server")
         self.port = free_port()
         clients = f"http://127.0.0.1:{self.port}"
         peers = f"http://127.0.0.1:{free_port()}"
         command = [program, "--data-dir", Path(folder, "data"), "--initial-cluster", f"default={peers}"]
-        command += ["--listen-client-urls", clients, "--advertise-client-urls", clients]
-        command += ["--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, *options]
+        listening = f"{clients},http://{also_on}:{self.port}" if also_on else clients
+        command += ["--listen-client-urls", listening, "--advertise-client-urls", clients]
+        command += ["--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers]
         super().__init__(folder, command, f"{clients}/health")
 
     def master(self, job="job"):

@@ -29,7 +29,7 @@ from psenet.launcher.runtime.link import (
 )
 from psenet.launcher.runtime.node import LocalNode, Work
 from psenet.launcher.runtime.rendezvous.addresses import interface_of
-from psenet.launcher.runtime.rendezvous.leader import Leader
+from psenet.launcher.runtime.rendezvous.roster import Roster
 from psenet.launcher.runtime.rendezvous.remote import RemoteNode
 from psenet.launcher.runtime.rendezvous.terms import FIRST_ATTEMPT, Attempt
 from psenet.launcher.runtime.signals import StopSignals
@@ -104,10 +104,10 @@ class Supervisor:
     #: The ranks' messages so far.
     shown: set[str] = field(default_factory=set)
 
-    def run(self, work: Work, leader: Leader | None = None, attempt: Attempt = FIRST_ATTEMPT) -> list[Any]:
-        """Return each rank's result. The leader's other nodes make their own work. No rank outlives this call."""
+    def run(self, work: Work, roster: Roster | None = None, attempt: Attempt = FIRST_ATTEMPT) -> list[Any]:
+        """Return each rank's result. The other nodes make their own work. No rank outlives this call."""
         self.signals.defer()
-        others = leader.others if leader else []
+        others = roster.others if roster else []
         local = LocalNode(work, self.placement, 0, self.starter)
         self.listener.begin(lambda request: local.tell(request, rank=0))
         with reserved_port() if self.placement.ranks > 1 else contextlib.nullcontext(0) as port:
@@ -117,20 +117,20 @@ class Supervisor:
                 for node in others:
                     node.start(attempt, store, interface)
                 local.start(store, interface)
-                return _Watch(self, work, local, leader).watch()
+                return Watch(self, work, local, roster).watch()
             finally:
                 for node in others:
                     node.end()
                 local.end()
 
 
-class _Watch:
-    def __init__(self, supervisor: Supervisor, work: Work, local: LocalNode, leader: Leader | None) -> None:
+class Watch:
+    def __init__(self, supervisor: Supervisor, work: Work, local: LocalNode, roster: Roster | None) -> None:
         self._supervisor = supervisor
         self._logs = work.logs
         self._local = local
-        self._leader = leader
-        self._others = leader.others if leader else []
+        self._roster = roster
+        self._others = roster.others if roster else []
         self._nodes: list[LocalNode | RemoteNode] = [local, *self._others]
         self._node_of = {rank: node for node in self._nodes for rank in node.ranks}
         #: Of the ranks that have neither returned nor failed.
@@ -156,8 +156,8 @@ class _Watch:
             self._idle += min(1.0, time.monotonic() - last_tick)
             last_tick = time.monotonic()
             self._receive()
-            if self._leader:
-                self._leader.poll()
+            if self._roster:
+                self._roster.poll()
             if (signal := supervisor.signals.received) and not stopping:
                 stopping = True
                 self._tell_all(Request.STOP)
@@ -175,20 +175,20 @@ class _Watch:
     def _look_ahead(self) -> None:
         """Get ready for the next attempt, and end this one if the next has other nodes."""
         listener = self._supervisor.listener
-        leader = self._leader
-        if leader and listener.has_stepped():
-            leader.note_progress()
-        expects_change = leader and leader.cluster.may_change and listener.has_stepped()
+        roster = self._roster
+        if roster and listener.has_stepped():
+            roster.note_progress()
+        expects_change = roster and roster.cluster.may_change and listener.has_stepped()
         if not self._has_spares and (expects_change or listener.wants_spares()):
             self._has_spares = True
             for node in self._nodes:
                 node.prepare_spares()
-        if leader is None or not leader.cluster.is_elastic:
+        if roster is None or not roster.cluster.is_elastic:
             return
-        leavers = leader.leavers()
+        leavers = roster.leavers()
         if leavers and not listener.can_regroup():
             raise NodeLost(f"Node {leavers[0].number} on {leavers[0].host} got {leavers[0].signal}.")
-        if leavers or (expects_change and leader.can_grow(self._supervisor.starter.is_warm)):
+        if leavers or (expects_change and roster.can_grow(self._supervisor.starter.is_warm)):
             self._is_regrouping = True
             self._local.tell(Request.REGROUP, rank=0)
 

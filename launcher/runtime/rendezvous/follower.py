@@ -33,7 +33,7 @@ class Part(Protocol):
     def set_up(self, follower: "Follower", setup: Any, number: int) -> Facts:
         """Takes the leader's setup, and returns what this node sees."""
 
-    def check_place(self, place: Any) -> None:
+    def check_reach(self, location: str) -> None:
         """Raises unless this node could lead a run that is saved there."""
 
     def work(self, attempt: Attempt) -> Work: ...
@@ -134,12 +134,12 @@ class Follower:
                 self._leaders_host = host
                 identity, self.placement = self._part.introduce(stored and Resources(**stored))
                 self._wire.send("hello", identity=asdict(identity), run_id=self._past.run_id)
-            case {"kind": "run", "run_id": run_id, "place": place}:
+            case {"kind": "run", "run_id": run_id, "location": location}:
                 self._run_id = run_id
                 if self._node:
                     self._past.run_id = run_id
-                if place is not None:
-                    self._answering_errors(lambda: self._part.check_place(place))
+                if location is not None:
+                    self._answering_errors(lambda: self._part.check_reach(location))
             case {"kind": "setup", "setup": setup, "number": number}:
                 self._answering_errors(
                     lambda: self._wire.send("ready", facts=self._part.set_up(self, setup, number), error=None)

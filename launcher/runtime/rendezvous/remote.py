@@ -31,6 +31,7 @@ class RemoteNode:
         self.is_warm = False
         #: Whether it has come to a job that was training, and has yet to make a step itself.
         self.is_on_trial = False
+        self.is_standing_by = False
         #: The name of the stop signal that it has had.
         self.signal: str | None = None
         #: In its latest attempt.
@@ -49,6 +50,11 @@ class RemoteNode:
     @property
     def has_agreed(self) -> bool:
         return self.agreed_at < math.inf
+
+    @property
+    def is_seated(self) -> bool:
+        """A node keeps its seat for as long as it is there."""
+        return bool(self.ranks)
 
     @property
     def is_there(self) -> bool:

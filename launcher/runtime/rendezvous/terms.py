@@ -1,4 +1,4 @@
-"""The plain values that nodes tell each other."""
+"""What leaders and followers both deal in. Most of it is plain values that they tell each other."""
 
 import socket
 from collections.abc import Mapping
@@ -22,6 +22,10 @@ TICK_SECONDS = 0.02
 GO_ON = "The last checkpoint is whole. To go on from it, start all nodes again with --resume."
 
 _OPTIONS = {"version": "psenet", "paddle_version": "Paddle", "nodes": "--nnodes", "device": "--device"}
+
+
+class Deposed(Exception):
+    """This node leads no longer, and the job goes on."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -163,7 +163,7 @@ def leader(port, monkeypatch):
 def test_a_node_that_differs_is_refused_and_both_sides_say_why(leader, port, changes, message):
     with pytest.raises(ConfigError, match=message):
         follow(port, **changes)
-    wait_for(lambda: leader._refusals)
+    wait_for(lambda: leader.roster.refusal)
     with pytest.raises(ConfigError, match=message):
         leader.agree()
 
@@ -180,7 +180,7 @@ def test_the_second_node_with_one_number_is_refused(port):
         leader.outcome, results = "done", []
         first = threading.Thread(target=lambda: results.append(follow(port)))
         first.start()
-        wait_for(leader._door.nodes)
+        wait_for(leader.roster.door.nodes)
         with pytest.raises(ConfigError, match="has --node-rank 1 too"):
             follow(port)
     first.join()
