@@ -15,6 +15,7 @@ from psenet.launcher.engine.session import Limits, Session
 from psenet.launcher.runs.deputy import Deputy
 from psenet.launcher.runs.destination import Destination
 from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.stores import Store
 from psenet.launcher.runtime.accelerators import Placement, Resources, check_ranks, describe_change, place_as_before
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.environment import import_paddle
@@ -56,6 +57,7 @@ class Program(abc.ABC):
         self.parent = parent
         self.destination = destination
         self._settings = settings
+        self._reaches_run = False
 
     @abc.abstractmethod
     def lead(self, leader: Leader, placement: Placement) -> Outcome: ...
@@ -75,7 +77,22 @@ class Program(abc.ABC):
         return Identity.of(parent.cluster, placement, self._settings), placement
 
     def check_reach(self, location: str) -> None:
-        return
+        """`location` is the run's, as the leader has it."""
+        etcd = self.parent.cluster.etcd
+        if self._reaches_run or not etcd:
+            return
+        store = self.store_for(location)
+        store.reach()
+        if not store.is_held_for(etcd.job):
+            raise ConfigError(
+                f"{store.location} is not the run that node 0 saves in {location}. With etcd any node may have to "
+                "lead, so give all the same --checkpoint: an s3:// address, or a folder that they share."
+            )
+        self._reaches_run = True
+
+    def store_for(self, location: str) -> Store:
+        """Where this node would save that run."""
+        return self.destination.store
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from psenet.errors import ConfigError, RunError
 from psenet.launcher.engine.session import FolderOptions, Limits, ScriptSession
 from psenet.launcher.parent import Outcome, Parent, Program
 from psenet.launcher.runs.destination import Destination
+from psenet.launcher.runs.stores import Store, store_at
 from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.launch import as_plain_program
@@ -115,6 +116,10 @@ class _Scripting(Program):
 
     def set_up(self, follower: Follower, setup: Any, number: int) -> Facts:
         return self._facts
+
+    def store_for(self, location: str) -> Store:
+        """Without the option, it is the script that names the folder."""
+        return self.destination.store if self._options.checkpoint else store_at(location)
 
     def work(self, attempt: Attempt) -> Work:
         logs = self.destination.folder.logs

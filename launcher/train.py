@@ -175,7 +175,7 @@ class _Training(Program):
         destination.note_launch(leader.cluster)
         setup = setup.store(folder.path, Resources.of(placement, job.shards, leader.roster.ranks))
         lineage = checkpoint.manifest.lineage if checkpoint else [new_run_id()]
-        leader.roster.name_run(lineage[-1], "")
+        leader.roster.name_run(lineage[-1], str(folder))
         leader.roster.share(setup.for_followers())  # for a node that comes later
         leader.roster.offered = setup.offered()
         self._job = replace(job, initial_weights=folder.initial_weights.absolute())

@@ -54,7 +54,14 @@ def _reports(ranks: range, step: int) -> list[tuple[int, Any]]:
         return [(rank, Result(None)) for rank in ranks]
     position = tuple(Position(step, 0, step, 1000, 0, "batch"))
     seconds = {"seconds": STEP_SECONDS, "data_seconds": 0.0, "compute_seconds": STEP_SECONDS, "wait_seconds": 0.0}
-    same: dict[str, Any] = {"steps": 1000, "epochs": 1, "fingerprint": "", "is_held": True, "own": None, "digests": None}
+    same: dict[str, Any] = {
+        "steps": 1000,
+        "epochs": 1,
+        "fingerprint": "",
+        "is_held": True,
+        "own": None,
+        "digests": None,
+    }
     same |= {"number": step, "position": position, "items": 4, "seconds": seconds, "save_every": 0}
     commits = [(rank, messages.Commit(rank=rank, values={"lr": 0.1, "loss": 1 / step}, **same)) for rank in ranks]
     return [*((rank, Phase(f"computing step {step}")) for rank in ranks), *commits]
@@ -135,6 +142,8 @@ def _lead(count: int) -> tuple[float, float]:
             node.start(FIRST_ATTEMPT, StoreAddress("", 0, True, ""), None)
         began = time.process_time()
         own_ranks: Any = _OwnRanks()
-        Watch(Supervisor(placement=placement, signals=signals, listener=session), Work(print), own_ranks, roster).watch()
+        Watch(
+            Supervisor(placement=placement, signals=signals, listener=session), Work(print), own_ranks, roster
+        ).watch()
         assert session.recorder and session.recorder.status.step == STEPS
         return seating, (time.process_time() - began) / STEPS

@@ -1,6 +1,6 @@
 """Passes TCP connections on. Run as a program, it gives a host the S3 server on its own loopback.
 
-    python relay.py LISTEN_HOST PORT TARGET_HOST
+python relay.py LISTEN_HOST PORT TARGET_HOST
 """
 
 import contextlib

@@ -23,7 +23,9 @@ def report(site: Site, counts: list[int], turns: int) -> None:
     print("|---" * (len(LOSSES) + 2) + "|")
     for count in counts:
         seconds = _measure(site, hosts[:count], turns)
-        cells = (f"{statistics.median(seconds[name]):.1f} s (≤ {max(seconds[name]):.1f}) |" for name in (*LOSSES, NEWCOMER))
+        cells = (
+            f"{statistics.median(seconds[name]):.1f} s (≤ {max(seconds[name]):.1f}) |" for name in (*LOSSES, NEWCOMER)
+        )
         print(f"| {count} |", *cells, flush=True)
 
 

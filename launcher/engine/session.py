@@ -258,7 +258,8 @@ class ScriptSession(Session):
         super().__init__(display, limits, placement, cluster.is_elastic)
         self.claim: Callable[[Destination], contextlib.AbstractContextManager[Destination]]
         self.claim = lambda destination: destination.claimed(cluster)
-        self.on_open: Callable[[str], None] = lambda run_id: None
+        #: Called with the run's id and its location.
+        self.on_open: Callable[[str, str], None] = lambda run_id, location: None
         self._command = list(command)
         self._name = name
         self._options = options
@@ -295,7 +296,7 @@ class ScriptSession(Session):
             Path.cwd(),
         )
         lineage = checkpoint.manifest.lineage if checkpoint else [new_run_id()]
-        self.on_open(lineage[-1])
+        self.on_open(lineage[-1], str(folder))
 
         def start_from(checkpoint: Checkpoint | None) -> messages.Start:
             return messages.Start.at(

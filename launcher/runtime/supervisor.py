@@ -29,8 +29,8 @@ from psenet.launcher.runtime.link import (
 )
 from psenet.launcher.runtime.node import LocalNode, Work
 from psenet.launcher.runtime.rendezvous.addresses import interface_of
-from psenet.launcher.runtime.rendezvous.roster import Roster
 from psenet.launcher.runtime.rendezvous.remote import RemoteNode
+from psenet.launcher.runtime.rendezvous.roster import Roster
 from psenet.launcher.runtime.rendezvous.terms import FIRST_ATTEMPT, Attempt
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.starter import Starter

@@ -36,6 +36,7 @@ LOCK, HOLDER = ".lock", ".lock-holder"
 #: How long a run on another host must be silent to count as dead.
 LEASE_SECONDS = 30.0
 _BEATS_PER_LEASE = 15
+_CACHED_SECONDS = 1
 _NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -187,6 +188,19 @@ def try_lock(descriptor: int) -> bool:
         if error.errno not in _NO_LOCKS:
             raise
         return False
+    return True
+
+
+def is_held_for(folder: Path, job: str) -> bool:
+    """Whether a leader of that job has taken the folder. A network file system may need a moment to show that."""
+    deadline = time.monotonic() + _CACHED_SECONDS
+    while not ((holder := _Holder.read(folder)) and holder.job == job):
+        if time.monotonic() > deadline:
+            return False
+        with contextlib.suppress(OSError):
+            os.listdir(folder.parent)  # which makes NFS ask the server
+            os.listdir(folder)
+        time.sleep(0.1)
     return True
 
 

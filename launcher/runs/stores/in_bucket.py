@@ -94,6 +94,10 @@ class BucketStore:
         is_alive = holder.is_alive()
         return time.time() < entry.modified + locks.LEASE_SECONDS if is_alive is None else is_alive
 
+    def is_held_for(self, job: str) -> bool:
+        holder, _ = self._patiently(lambda: read_holder(self._bucket))
+        return holder is not None and holder.job == job
+
     def newest_manifest(self) -> Manifest | None:
         """Neither this nor `best` downloads any weights to check them."""
         folder = self.fetch(Need.SUMMARY)

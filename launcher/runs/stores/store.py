@@ -48,6 +48,9 @@ class Store(Protocol):
 
     def is_in_use(self) -> bool: ...
 
+    def is_held_for(self, job: str) -> bool:
+        """Whether its last writer had a mandate of that job."""
+
     def newest_manifest(self) -> Manifest | None: ...
 
     def best(self) -> Best | None: ...
@@ -75,6 +78,9 @@ class FolderStore:
 
     def is_in_use(self) -> bool:
         return locks.is_in_use(self.path)
+
+    def is_held_for(self, job: str) -> bool:
+        return locks.is_held_for(self.path, job)
 
     def newest_manifest(self) -> Manifest | None:
         newest = RunFolder(self.path).newest() if self.path.is_dir() else None

@@ -211,7 +211,9 @@ class Roster:
 
 
 def leaving(node: RemoteNode) -> Ending:
-    return Ending.of(Interrupted(f"Stopped by {node.signal}. The job goes on without this node, which may join it again."))
+    return Ending.of(
+        Interrupted(f"Stopped by {node.signal}. The job goes on without this node, which may join it again.")
+    )
 
 
 def _is_overdue(node: RemoteNode) -> bool:
