@@ -183,7 +183,7 @@ class Parent:
         """None if the job goes on under another leader."""
         try:
             with contextlib.closing(office):
-                program.destination.check()
+                program.destination.check(is_under_way=self.past.run_id is not None)
                 before = program.destination.resources()
                 identity, placement = program.introduce(before)
                 with Leader(office, identity, self.signals, self._node_timeout, self.past, before) as leader:

@@ -74,11 +74,14 @@ class Destination:
         return own.resources()
 
     @naming_addresses()
-    def check(self) -> None:
-        """What needs no lock, and so can come before the save folder is made."""
+    def check(self, is_under_way: bool = False) -> None:
+        """What needs no lock, and so can come before the save folder is made.
+
+        `is_under_way` says that this node has trained in the run, so a store that is silent is down, and not mistyped.
+        """
         if self.overwrite and self.in_place:
             raise CheckpointError("--resume continues the run that --overwrite would delete. Use only one of them.")
-        self.store.reach()
+        self.store.reach(is_under_way)
         if not isinstance(self.resume, Path):
             return
         found = _summary_of(self.resume)

@@ -36,7 +36,7 @@ _NEEDED = {
     Need.MODEL: r"best\.pdparams|generations/start\.pdparams|records/[^/]+|(model|inference)\.\w+",
 }
 
-#: The addresses that this process trains at, and has once reached.
+#: The addresses that this process trains at, and that it or its job has once reached.
 _reached: set[Address] = set()
 #: The etags of the files in each copy that was made for reading.
 _etags: defaultdict[Path, dict[str, str]] = defaultdict(dict)
@@ -67,13 +67,13 @@ class BucketStore:
             except KeyboardInterrupt:
                 raise
             except BaseException as failure:
-                with contextlib.suppress(StorageError):
-                    lease.check_mandate()  # a leader that may be deposed has no time to lose
-                    self._finish_after(failure, uploader)
+                self._finish(uploader, failure)
                 raise
-            self._finish(uploader)
+            self._finish(uploader, None)
 
-    def reach(self) -> None:
+    def reach(self, is_known: bool) -> None:
+        if is_known:
+            _reached.add(self.address)
         self._patiently(lambda: read_holder(self._bucket))
         _reached.add(self.address)
 
@@ -218,21 +218,20 @@ class BucketStore:
         journal.write(path)
         return Upload(folder, writer, journal, path)
 
-    def _finish(self, uploader: Uploader) -> None:
+    def _finish(self, uploader: Uploader, failure: BaseException | None) -> None:
+        """It never takes the place of the `failure` that the run is ending with."""
         try:
-            uploader.finish()
+            uploader.finish(waits_for_mandate=failure is None)
         except StorageError as error:
-            raise StorageError(
-                f"{error}\nSo the last work may not be in {self.location}. It is kept in {self.path}, "
+            outcome = (
+                f"The last work may not be in {self.location}. It is kept in {self.path}, "
                 "and a resume on this machine uploads it, unless another has gone on with the run."
-            ) from None
-        files.remove(copies.journal_of(self.path, self.address))
-
-    def _finish_after(self, failure: BaseException, uploader: Uploader) -> None:
-        try:
-            self._finish(uploader)
-        except StorageError as error:
-            _log.warning(str(error).removeprefix(f"{failure}\n"))
+            )
+            if failure is None:
+                raise StorageError(f"{error}\n{outcome}") from None
+            _log.warning(outcome if str(error) in str(failure) else f"{error}\n{outcome}")
+        else:
+            files.remove(copies.journal_of(self.path, self.address))
 
 
 def _make_stand_ins(folder: Path, keys: list[str], download: Download) -> None:

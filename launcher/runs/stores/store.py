@@ -37,8 +37,8 @@ class Store(Protocol):
     def held(self, mandate: locks.Mandate | None) -> contextlib.AbstractContextManager[None]:
         """Makes this process the run's one writer. What it writes to `path` is in the store when the block ends."""
 
-    def reach(self) -> None:
-        """Raises if the store is not there. After this, it is waited for like a run's disk."""
+    def reach(self, is_known: bool) -> None:
+        """Raises if the store is not there. Once it is known to exist, it is waited for like a run's disk."""
 
     def fetch(self, need: Need) -> Path:
         """A path for reading the run as it is now. It does not exist if there is nothing."""
@@ -67,7 +67,7 @@ class FolderStore:
     def held(self, mandate: locks.Mandate | None) -> contextlib.AbstractContextManager[None]:
         return locks.locked(self.path, mandate)
 
-    def reach(self) -> None:
+    def reach(self, is_known: bool) -> None:
         pass
 
     def fetch(self, need: Need) -> Path:

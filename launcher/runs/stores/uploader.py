@@ -69,8 +69,10 @@ class Uploader:
             if not files.may_pass(error):
                 raise
 
-    def finish(self) -> None:
+    def finish(self, waits_for_mandate: bool) -> None:
         """Waits for a store that is slow, but for one that fails only `files.WAIT_SECONDS`."""
+        if not waits_for_mandate:
+            self._lease.check_mandate()
         with self._changed:
             self._is_ending = True
             self._changed.notify_all()
