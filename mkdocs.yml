@@ -14,6 +14,7 @@ nav:
       - Watch a run: watching.md
       - Stop and resume: resuming.md
       - Use several GPUs or machines: distributed.md
+      - Train on nodes that come and go: elastic.md
       - Save to object storage: object-storage.md
   - The text detector:
       - From a PDF to text: tutorial.md

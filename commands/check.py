@@ -65,7 +65,7 @@ def _as_a_cpu_would_train(config: "Config") -> "Config":
         return config
 
     from psenet.detection.auto import fit_sizes
-    from psenet.launcher.runtime.accelerators import Placement
+    from psenet.launcher.runtime.placement import Placement
 
     records = None
     with contextlib.suppress(InputError):  # the check itself lists every fault

@@ -23,9 +23,10 @@ from psenet.detection.samples import sample_bytes
 from psenet.errors import InputError, Interrupted, RunError
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.metrics import Row, read_rows
-from psenet.launcher.runtime.accelerators import Placement, accelerator, count_devices, place
+from psenet.launcher.runtime.accelerators import accelerator, count_devices
 from psenet.launcher.runtime.environment import GPU_WHEEL
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import Placement, place
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.launcher.train import train

@@ -32,7 +32,7 @@ from psenet.detection.task import TextDetection
 from psenet.errors import InputError
 from psenet.launcher.engine.task import model_shapes
 from psenet.launcher.runs.stores import Need, store_at
-from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.placement import Placement
 from psenet.models.families import family_of
 from psenet.models.weights.fitting import last_stage_of, small_resnet_of
 from psenet.system.machine import usable_cores

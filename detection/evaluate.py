@@ -24,10 +24,10 @@ from psenet.errors import ConfigError, DataError, Interrupted
 from psenet.launcher.runs.checkpoint import Damaged
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.inputs import Inputs, read_inputs, records_folder
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.launchers import launched_by_paddle
 from psenet.launcher.runtime.link import Link, Phase
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.supervisor import Listener, Supervisor
 

@@ -25,7 +25,7 @@ from psenet.errors import DataChangedError
 from psenet.launcher.engine.task import Task
 from psenet.launcher.runs.checkpoint import Damaged
 from psenet.launcher.runs.inputs import write_sources
-from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.setup.task_inputs import Fetch, TaskInputs
 from psenet.system import files
 

@@ -14,7 +14,7 @@ from psenet.errors import CheckpointError, ConfigError, DataError
 from psenet.launcher.engine.task import Task, asking, build_task, model_shapes
 from psenet.launcher.runs.saved_model import SavedModel, open_model
 from psenet.launcher.runs.stores import Need, naming_addresses, store_at
-from psenet.launcher.runtime.accelerators import place
+from psenet.launcher.runtime.placement import place
 from psenet.system.user_code import blaming
 
 

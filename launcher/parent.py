@@ -16,11 +16,11 @@ from psenet.launcher.runs.deputy import Deputy
 from psenet.launcher.runs.destination import Destination
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.stores import Store
-from psenet.launcher.runtime.accelerators import Placement, Resources, check_ranks, describe_change, place_as_before
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.launcher.runtime.launchers import launched_by_paddle
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import Placement, Resources, check_ranks, describe_change, place_as_before
 from psenet.launcher.runtime.rendezvous.follower import Follower
 from psenet.launcher.runtime.rendezvous.leader import Leader
 from psenet.launcher.runtime.rendezvous.master import Office, master_of
@@ -82,7 +82,7 @@ class Program(abc.ABC):
         if self._reaches_run or not etcd:
             return
         store = self.store_for(location)
-        store.reach()
+        store.reach(is_known=False)
         if not store.is_held_for(etcd.job):
             raise ConfigError(
                 f"{store.location} is not the run that node 0 saves in {location}. With etcd any node may have to "

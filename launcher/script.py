@@ -19,11 +19,11 @@ from psenet.launcher.engine.session import FolderOptions, Limits, ScriptSession
 from psenet.launcher.parent import Outcome, Parent, Program
 from psenet.launcher.runs.destination import Destination
 from psenet.launcher.runs.stores import Store, store_at
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.launch import as_plain_program
 from psenet.launcher.runtime.link import Link, Phase, Stopped
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.rendezvous.follower import Follower
 from psenet.launcher.runtime.rendezvous.leader import Leader
 from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts

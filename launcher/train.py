@@ -26,10 +26,10 @@ from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runs.metrics import last_evaluations
 from psenet.launcher.runs.position import Position
-from psenet.launcher.runtime.accelerators import Placement, Resources
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.launchers import find_cluster
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import Placement, Resources
 from psenet.launcher.runtime.rendezvous.follower import Follower
 from psenet.launcher.runtime.rendezvous.leader import Leader
 from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts

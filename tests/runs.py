@@ -21,9 +21,9 @@ from psenet.detection.task import TextDetection
 from psenet.launcher import setup
 from psenet.launcher.runs.metrics import TIMING, read_rows
 from psenet.launcher.runs.snapshot import LAYOUT
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.in_process import run_here
 from psenet.launcher.runtime.link import Link
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.models.weights.files import read_weights
 from psenet.system.logs import messages_to

@@ -16,10 +16,10 @@ from psenet.launcher.runs import messages
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.heading import Heading
 from psenet.launcher.runs.position import Position
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.link import Phase, Result
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.rendezvous import addresses
 from psenet.launcher.runtime.rendezvous.follower import Outbox
 from psenet.launcher.runtime.rendezvous.leader import Leader
@@ -145,5 +145,6 @@ def _lead(count: int) -> tuple[float, float]:
         Watch(
             Supervisor(placement=placement, signals=signals, listener=session), Work(print), own_ranks, roster
         ).watch()
-        assert session.recorder and session.recorder.status.step == STEPS
+        assert session.recorder
+        assert session.recorder.status.step == STEPS
         return seating, (time.process_time() - began) / STEPS

@@ -13,7 +13,7 @@ from benchmarks.processes import ROOT
 from benchmarks.speed import commands, parts, peers
 from benchmarks.speed.report import HEADER, Row, projection
 from benchmarks.speed.settings import BUILD, NETWORKS, Settings
-from psenet.launcher.runtime.accelerators import place
+from psenet.launcher.runtime.placement import place
 from psenet.system.machine import usable_cores
 
 #: The key of a row, and what measures it along with its neighbours.

@@ -15,7 +15,7 @@ def main() -> None:
     trial, arguments, tuned, fields = json.loads(sys.argv[1])
     settings = Settings(**fields)
     if tuned:
-        from psenet.launcher.runtime.accelerators import Placement
+        from psenet.launcher.runtime.placement import Placement
 
         threads = settings.cores if settings.device == "cpu" else 1
         Placement(settings.device, ranks=1, local_ranks=1, threads=threads).activate()

@@ -31,8 +31,8 @@ from psenet.detection.inference.loading import Model, load_model
 from psenet.detection.inference.predictor import Network
 from psenet.detection.inference.runtimes import Eager, Onnx, PaddleInference, import_onnxruntime
 from psenet.errors import CheckpointError, ConfigError, InputError, RunError, StorageError
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle
+from psenet.launcher.runtime.placement import Placement
 from psenet.models.preprocess import to_input
 from psenet.system import files
 from psenet.system.copies import as_addressed

@@ -21,7 +21,7 @@ from psenet.errors import ConfigError
 from psenet.launcher.runs.checkpoint import Arrays, Damaged
 from psenet.launcher.runs.inputs import read_inputs
 from psenet.launcher.runs.stores import Need, naming_addresses, store_at
-from psenet.launcher.runtime.accelerators import Placement, place
+from psenet.launcher.runtime.placement import Placement, place
 from psenet.models.families import family_of
 from psenet.models.weights.fitting import last_stage_of, small_resnet_of
 from psenet.system.copies import as_addressed

@@ -14,7 +14,7 @@ from psenet.configs.schema import ModelConfig
 from psenet.detection.inference.predictor import Network
 from psenet.errors import CheckpointError, InputError
 from psenet.launcher.runs.checkpoint import Arrays
-from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.placement import Placement
 from psenet.models.families import family_of
 from psenet.models.weights.fitting import fit_weights
 from psenet.system.telemetry import import_without_telemetry

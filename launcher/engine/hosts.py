@@ -12,9 +12,9 @@ from typing import ClassVar
 from psenet.errors import CheckpointError, ConfigError
 from psenet.launcher.engine.display import Display
 from psenet.launcher.engine.session import Limits, ScriptSession
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.in_process import group_here, rescue
 from psenet.launcher.runtime.link import Stopped
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.system import outages

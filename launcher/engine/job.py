@@ -14,7 +14,7 @@ from psenet.errors import ConfigError, DataError
 from psenet.launcher.engine.schedule import Schedule
 from psenet.launcher.engine.task import Plan, Task, asking
 from psenet.launcher.runs.checkpoint import flat_config
-from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.placement import Placement
 from psenet.system.logs import counted
 from psenet.system.outages import patiently
 from psenet.system.user_code import check_main_guard

@@ -22,9 +22,9 @@ from psenet.launcher.runs.inputs import Inputs, write_inputs
 from psenet.launcher.runs.metrics import Row
 from psenet.launcher.runs.overwriting import make_room
 from psenet.launcher.runs.recorder import Recorder, RowWritten
-from psenet.launcher.runtime.accelerators import Placement, Resources
 from psenet.launcher.runtime.cluster import ONE_MACHINE, Cluster
 from psenet.launcher.runtime.link import Answer, Output, Request
+from psenet.launcher.runtime.placement import Placement, Resources
 from psenet.launcher.runtime.supervisor import Listener, StopRequested
 from psenet.system import files
 from psenet.system.logs import counted

@@ -19,8 +19,8 @@ from psenet.launcher.runs.metrics import copy_rows
 from psenet.launcher.runs.overwriting import make_room, refuse_users_files, undo_overwrite, undoing_on_failure
 from psenet.launcher.runs.start_model import copy_start
 from psenet.launcher.runs.stores import Need, Store, naming_addresses, store_at
-from psenet.launcher.runtime.accelerators import Resources
 from psenet.launcher.runtime.cluster import Cluster
+from psenet.launcher.runtime.placement import Resources
 from psenet.system import files
 from psenet.system.copies import as_addressed
 from psenet.system.locks import Mandate

@@ -29,7 +29,7 @@ from psenet.launcher.runs.checkpoint import (
 )
 from psenet.launcher.runs.inputs import copy_inputs, read_inputs
 from psenet.launcher.runs.metrics import copy_rows, read_rows
-from psenet.launcher.runtime.accelerators import Resources
+from psenet.launcher.runtime.placement import Resources
 from psenet.models.weights.files import read_weights
 from psenet.system import files
 from psenet.system.copies import as_addressed

@@ -10,7 +10,7 @@ from typing import Any
 
 from psenet.launcher.runs import migrations
 from psenet.launcher.runs.checkpoint import Damaged, json_digest, read_versioned_json
-from psenet.launcher.runtime.accelerators import Resources
+from psenet.launcher.runtime.placement import Resources
 from psenet.system import copies, files
 
 INPUTS = "inputs.json"

@@ -4,9 +4,9 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import Link, Obeyed, Phase, Request
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.supervisor import Listener, Supervisor
 from psenet.system.user_code import working_in
 

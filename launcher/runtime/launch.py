@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from psenet.errors import ConfigError, Interrupted, RunError
-from psenet.launcher.runtime.accelerators import check_ranks, place
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.launcher.runtime.launchers import launched_by_paddle
 from psenet.launcher.runtime.link import Link, Phase
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import check_ranks, place
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.system import processes

@@ -20,8 +20,8 @@ from typing import Any
 
 import psutil
 
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import STARTING, Answer, Cause, Failure, Output, Phase, Pipe, Request, Result
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.rank import Assignment, rank_log
 from psenet.launcher.runtime.starter import RankProcesses, Starter
 from psenet.launcher.runtime.store import StoreAddress

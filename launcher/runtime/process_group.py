@@ -15,8 +15,8 @@ import paddle
 import paddle.distributed as dist
 
 from psenet.errors import ConfigError
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import STARTING, Link, PeerLost, Phase, Stopped
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.store import StoreAddress, open_store, send_without_delay
 from psenet.system import packing
 from psenet.system.user_code import users_line

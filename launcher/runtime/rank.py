@@ -18,9 +18,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle
 from psenet.launcher.runtime.link import STARTING, Link, Log, Pipe, Request, Result
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.store import StoreAddress
 from psenet.system import opencv, processes, shared_memory
 from psenet.system.logs import messages_to

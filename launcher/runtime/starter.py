@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 
 from psenet.launcher.runtime import preload
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.environment import import_paddle, paddle_settings, temporary_environment
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.rank import run_rank
 from psenet.system import processes, shared_memory
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from psenet.errors import PSENetError, RunError
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import (
     DONATE_SECONDS,
     HOLD_SECONDS,
@@ -28,6 +27,7 @@ from psenet.launcher.runtime.link import (
     Result,
 )
 from psenet.launcher.runtime.node import LocalNode, Work
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.rendezvous.addresses import interface_of
 from psenet.launcher.runtime.rendezvous.remote import RemoteNode
 from psenet.launcher.runtime.rendezvous.roster import Roster

@@ -18,7 +18,7 @@ from psenet.launcher.engine.task import Task
 from psenet.launcher.runs import migrations
 from psenet.launcher.runs.checkpoint import Damaged, flat_config
 from psenet.launcher.runs.inputs import INPUTS, Inputs, as_stored, read_inputs, records_folder, write_inputs
-from psenet.launcher.runtime.accelerators import Placement, Resources
+from psenet.launcher.runtime.placement import Placement, Resources
 from psenet.launcher.setup.changes import Changes, changed_values
 from psenet.launcher.setup.command import Command, own_settings, shared_settings
 from psenet.launcher.setup.task_inputs import Fetch, TaskInputs, inputs_for

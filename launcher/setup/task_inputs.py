@@ -8,7 +8,7 @@ from typing import Any
 
 from psenet.configs.loader.draft import Draft
 from psenet.launcher.engine.task import Task, build_task
-from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.placement import Placement
 
 #: Whose a config with no `task` section is.
 _DEFAULT = "psenet.detection.setup:DetectorInputs"

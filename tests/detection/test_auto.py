@@ -19,7 +19,7 @@ from psenet.detection.task import TextDetection
 from psenet.errors import DataError
 from psenet.launcher.engine.task import model_shapes
 from psenet.launcher.runs.checkpoint import save_arrays
-from psenet.launcher.runtime.accelerators import Placement
+from psenet.launcher.runtime.placement import Placement
 from psenet.models.weights.fitting import fit_weights
 from psenet.system.logs import messages_to
 from psenet.system.machine import usable_cores

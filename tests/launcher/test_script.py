@@ -48,7 +48,7 @@ def script(tmp_path, python, monkeypatch):
         if here:
             monkeypatch.setattr("sys.argv", [])
             monkeypatch.syspath_prepend(tmp_path)
-            monkeypatch.setattr("psenet.launcher.runtime.accelerators.Placement.activate", lambda *_: None)
+            monkeypatch.setattr("psenet.launcher.runtime.placement.Placement.activate", lambda *_: None)
             monkeypatch.setattr("psenet.launcher.script._count_progress", lambda link: None)
             return main(["run", "--debug", *map(str, options), "train.py"])
         return python("-m", "psenet", "run", *options, "train.py")

@@ -21,8 +21,8 @@ from psenet.detection.samples import TrainingSamples, collate
 from psenet.detection.task import TextDetection
 from psenet.launcher.engine.batches import Part
 from psenet.launcher.engine.trainer import Trainer, build_model
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.link import Link
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.models import ops
 from psenet.models.preprocess import normalise

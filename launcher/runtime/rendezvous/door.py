@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from psenet.errors import ConfigError
-from psenet.launcher.runtime.accelerators import Resources
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.job_key import how_to_share, job_key
+from psenet.launcher.runtime.placement import Resources
 from psenet.launcher.runtime.rendezvous.remote import RemoteNode
 from psenet.launcher.runtime.rendezvous.terms import TICK_SECONDS, Ending, Identity
 from psenet.launcher.runtime.wire import SILENCE_SECONDS, Wire, WrongKey, silence_for

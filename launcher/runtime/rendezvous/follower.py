@@ -7,10 +7,10 @@ from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 from psenet.errors import PSENetError
-from psenet.launcher.runtime.accelerators import Placement, Resources
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.link import DONATE_SECONDS, HOLD_SECONDS, Obeyed, Phase, Request
 from psenet.launcher.runtime.node import LocalNode, Work
+from psenet.launcher.runtime.placement import Placement, Resources
 from psenet.launcher.runtime.rendezvous.addresses import interface_of, is_loopback
 from psenet.launcher.runtime.rendezvous.terms import FIRST_ATTEMPT, TICK_SECONDS, Attempt, Ending, Facts, Identity, Past
 from psenet.launcher.runtime.signals import StopSignals

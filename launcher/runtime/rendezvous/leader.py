@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from psenet.errors import ConfigError, Interrupted, PSENetError, RunError
-from psenet.launcher.runtime.accelerators import Resources
+from psenet.launcher.runtime.placement import Resources
 from psenet.launcher.runtime.rendezvous.master import Office
 from psenet.launcher.runtime.rendezvous.remote import RemoteNode
 from psenet.launcher.runtime.rendezvous.roster import Roster, leaving

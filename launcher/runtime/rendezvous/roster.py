@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from psenet.errors import ConfigError, DataError, Interrupted, PSENetError
-from psenet.launcher.runtime.accelerators import Resources
+from psenet.launcher.runtime.placement import Resources
 from psenet.launcher.runtime.rendezvous.door import Door
 from psenet.launcher.runtime.rendezvous.master import Office
 from psenet.launcher.runtime.rendezvous.remote import RemoteNode

@@ -7,9 +7,9 @@ from typing import Any
 
 import psenet
 from psenet.errors import PSENetError
-from psenet.launcher.runtime.accelerators import Placement
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.environment import paddle_version
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.wire import error_class
 
 #: What a node sees, by name. All must see the same.

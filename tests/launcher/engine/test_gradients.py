@@ -3,8 +3,9 @@ import paddle
 import pytest
 
 from psenet.launcher.engine import gradients
-from psenet.launcher.runtime.accelerators import Accelerator, Cpu, Placement
+from psenet.launcher.runtime.accelerators import Accelerator, Cpu
 from psenet.launcher.runtime.node import Work
+from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.supervisor import Supervisor
 from tests.runs import linux_only

@@ -1,10 +1,10 @@
 import pytest
 
 from psenet.errors import ConfigError
-from psenet.launcher.runtime import accelerators
-from psenet.launcher.runtime.accelerators import Placement, place
+from psenet.launcher.runtime import placement as placing
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.launchers import find_cluster, first_host
+from psenet.launcher.runtime.placement import Placement, place
 from psenet.system.machine import usable_cores
 from tests.runs import train_here
 
@@ -119,9 +119,9 @@ def test_a_shell_of_srun_is_one_node(monkeypatch):
     ],
 )
 def test_a_resume_takes_what_the_run_had_or_says_what_changes(monkeypatch, before, options, placed, is_said):
-    monkeypatch.setattr(accelerators, "usable_cores", lambda: 4)
-    monkeypatch.setattr(accelerators, "requested_threads", lambda: None)
+    monkeypatch.setattr(placing, "usable_cores", lambda: 4)
+    monkeypatch.setattr(placing, "requested_threads", lambda: None)
     defaults = {"nprocs": None, "cluster": Cluster(), "visible": {}, "platform": "linux"}
-    placement = accelerators.place_as_before("auto", before=accelerators.Resources(*before), **defaults | options)
+    placement = placing.place_as_before("auto", before=placing.Resources(*before), **defaults | options)
     assert str(placement) == placed
-    assert bool(accelerators.describe_change(accelerators.Resources(*before), placement)) == is_said
+    assert bool(placing.describe_change(placing.Resources(*before), placement)) == is_said

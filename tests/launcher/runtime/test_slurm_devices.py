@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from psenet.errors import ConfigError
-from psenet.launcher.runtime.accelerators import place
 from psenet.launcher.runtime.launchers import find_cluster
+from psenet.launcher.runtime.placement import place
 from tests.runs import ROOT, linux_only
 
 
