@@ -13,6 +13,7 @@ from psenet.errors import CheckpointError, ConfigError
 from psenet.launcher.engine.display import Display
 from psenet.launcher.engine.session import Limits, ScriptSession
 from psenet.launcher.runtime.in_process import group_here, rescue
+from psenet.launcher.runtime.launchers import is_one_of_several_pods
 from psenet.launcher.runtime.link import Stopped
 from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.process_group import ProcessGroup
@@ -141,6 +142,11 @@ def attach(close: Close) -> Host:
         raise ConfigError(
             f"{users_line()}psenet.Run is in one of several ranks that psenet run has not started. "
             "Start the script with: psenet run --nprocs N SCRIPT"
+        )
+    elif is_one_of_several_pods():
+        raise ConfigError(
+            f"{users_line()}psenet.Run is in one of a PaddleJob's {os.environ['PADDLE_NNODES']} pods, and each would "
+            "train alone. Make the pods' command: psenet run SCRIPT"
         )
     else:
         Host.current = _Alone(close)

@@ -16,13 +16,17 @@ _log = logging.getLogger(__name__)
 
 #: The number of a pod of a Kubernetes Indexed Job.
 _INDEX = "JOB_COMPLETION_INDEX"
+_PADDLE_JOB = "The PaddleJob"
 
 
 def find_cluster(nnodes: int | str | None = None, node_rank: int | None = None, master: str | None = None) -> Cluster:
     """The options win over a launcher's variables."""
+    _refuse_parameter_servers()
     cluster = _from_paddle() or _from_slurm() or _from_paddle_job() or ONE_MACHINE
     if nnodes is not None:
-        is_launchers = cluster.with_size(nnodes).nodes == cluster.nodes
+        most = cluster.with_size(nnodes).nodes
+        # A PaddleJob may be scaled, and each pod is told the number of pods at the time when it was made.
+        is_launchers = most > 1 if cluster.name == _PADDLE_JOB else most == cluster.nodes
         if not is_launchers:
             cluster = _from_options(nnodes, node_rank, master)
         cluster = cluster.with_size(nnodes)
@@ -89,24 +93,35 @@ def _from_paddle() -> Cluster | None:
     return cluster.with_master(master, "PADDLE_MASTER") if nodes > 1 else cluster
 
 
+def _refuse_parameter_servers() -> None:
+    if "PADDLE_PSERVERS_IP_PORT_LIST" in os.environ:
+        raise ConfigError(
+            "Paddle's launcher has started parameter servers, which psenet does not use. Leave out --server_num and "
+            "--trainer_num. In a PaddleJob, remove the Master replica, or run psenet without that launcher."
+        )
+
+
+def is_one_of_several_pods() -> bool:
+    """Whether a PaddleJob has started this same command in other pods, with no launcher between."""
+    cluster = None if launched_by_paddle() else _from_paddle_job()
+    return cluster is not None and cluster.nodes > 1
+
+
 def _from_paddle_job() -> Cluster | None:
-    """Kubeflow's operator tells a pod the number of pods and the first one's address, and not which it is itself."""
+    """Kubeflow's operator gives no pod a number. The first gets its own address as the master, the others its name."""
     variables = os.environ
     if not (variables.get("PADDLE_NNODES") and variables.get("PADDLE_MASTER")):
         return None
-    cluster = Cluster(name="The PaddleJob", job_id=variables.get("PADDLE_JOB_ID", ""))
+    cluster = Cluster(name=_PADDLE_JOB, job_id=variables.get("PADDLE_JOB_ID", ""))
     cluster = cluster.with_size(variables["PADDLE_NNODES"], "PADDLE_NNODES")
     cluster = cluster.with_master(variables["PADDLE_MASTER"], "PADDLE_MASTER")
-    return replace(cluster, node_rank=0 if cluster.nodes == 1 or _is_first_pod(cluster.master[0]) else None)
+    return replace(cluster, node_rank=0 if cluster.nodes == 1 or _is_this_host(cluster.master[0]) else None)
 
 
-def _is_first_pod(master: str) -> bool:
-    """That one is given its own address as the master, and the others get its name."""
-    name = os.environ.get("HOSTNAME") or socket.gethostname()
-    if re.search(r"-(worker|master)-[1-9]\d*$", name):
-        return False
-    own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
-    return master in own or master.partition(".")[0] in (name.partition(".")[0], "localhost")
+def _is_this_host(host: str) -> bool:
+    """No name is looked up, since the first pod's may not resolve yet."""
+    addresses = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    return host in addresses or host.partition(".")[0] == socket.gethostname().partition(".")[0]
 
 
 def _from_slurm() -> Cluster | None:
