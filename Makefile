@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # Paddle runs several ranks only on Linux.
 RANKS := $(if $(filter Linux,$(shell uname -s)),2,1)
 
-.PHONY: quickstart test lint docs test-gpu test-slurm test-wine builtin faults cluster-faults soak bench goodput
+.PHONY: quickstart test lint docs test-gpu test-slurm test-kubernetes test-wine builtin faults cluster-faults soak bench goodput
 
 quickstart: $(READY)
 	$(BIN)/python dist_train.py configs/quickstart.py --nprocs $(RANKS) --device cpu --resume
@@ -38,6 +38,13 @@ test-gpu:
 # The docs' Slurm script on a Slurm of its own. It needs root and Debian's slurm-wlm, and a few minutes.
 test-slurm: $(READY)
 	PSENET_TEST_SLURM=1 $(BIN)/python -m pytest tests/launcher/runtime/test_slurm.py
+
+# The manifests on a Kubernetes API server, and their commands as processes. It needs micromamba, and a few minutes.
+test-kubernetes: $(READY) build/kubernetes
+	PATH="$(abspath build/kubernetes/bin):$$PATH" PSENET_TEST_KUBERNETES=1 $(BIN)/python -m pytest tests/deploy
+
+build/kubernetes:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge kubernetes-server etcd minio-server
 
 # The Windows wheels under wine. It needs wine and micromamba, and a few minutes.
 test-wine: $(READY)

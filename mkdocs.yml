@@ -16,6 +16,7 @@ nav:
       - Use several GPUs or machines: distributed.md
       - Train on nodes that come and go: elastic.md
       - Save to object storage: object-storage.md
+      - Train on Kubernetes: kubernetes.md
   - The text detector:
       - From a PDF to text: tutorial.md
       - Predict and export: inference.md
