@@ -1,11 +1,12 @@
 """The leader's loop: it starts the ranks, and again after a failure or a change of nodes, until they end well."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from psenet.errors import ConfigError, InputError, Interrupted, NonFiniteError, PSENetError, RunError, StorageError
+from psenet.errors import InputError, Interrupted, NonFiniteError, PSENetError, RunError, StorageError
 from psenet.launcher.engine.session import Limits, Session
 from psenet.launcher.runtime.in_process import run_here
 from psenet.launcher.runtime.link import REGROUPING, DeviceMemoryError, NodeLost, OutOfMemory
@@ -34,6 +35,8 @@ class Attempts:
         self._limits = limits
         self._samples = samples
         before = leader.past.attempt
+        if before:  # the checkpoint's time covers this command's time as a follower
+            session.counts_from = time.monotonic()
         self._attempt = replace(before, number=before.number + 1) if before else Attempt()
         self._has_announced = False
         #: Since the last new step.
@@ -126,12 +129,12 @@ class Attempts:
     def _sends_newcomers_away(self, error: Exception) -> bool:
         """Some faults show only once a node's ranks run, such as a script's data. They must not end the job."""
         newcomers = [node for node in self._roster.others if node.is_on_trial and node.is_there]
-        is_repeated = isinstance(error, RunError) and not isinstance(error, NodeLost) and self._restarts > 0
-        if not (newcomers and (isinstance(error, InputError) or is_repeated)):
+        can_spare_them = self._leader.cluster.is_elastic and not isinstance(error, NodeLost | NonFiniteError)
+        if not (newcomers and isinstance(error, PSENetError) and (can_spare_them or isinstance(error, InputError))):
             return False
-        kind = type(error) if isinstance(error, PSENetError) else ConfigError
         for node in newcomers:
-            self._roster.refuse(node, kind(f"The job could make no step with {node}, and goes on without it.\n{error}"))
+            text = f"The job could make no step with {node}, and goes on without it.\n{error}"
+            self._roster.refuse(node, type(error)(text))
         self._restarts = 0
         return True
 

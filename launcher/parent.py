@@ -12,9 +12,11 @@ from psenet.errors import ConfigError, Interrupted, RunError
 from psenet.launcher.attempts import Attempts, stall_timeout
 from psenet.launcher.engine.display import Display
 from psenet.launcher.engine.session import Limits, Session
+from psenet.launcher.runs.checkpoint import json_digest
 from psenet.launcher.runs.deputy import Deputy
 from psenet.launcher.runs.destination import Destination
 from psenet.launcher.runs.folder import RunFolder
+from psenet.launcher.runs.inputs import as_stored
 from psenet.launcher.runs.stores import Store
 from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.environment import import_paddle
@@ -23,7 +25,7 @@ from psenet.launcher.runtime.node import Work
 from psenet.launcher.runtime.placement import Placement, Resources, check_ranks, describe_change, place_as_before
 from psenet.launcher.runtime.rendezvous.follower import Follower
 from psenet.launcher.runtime.rendezvous.leader import Leader
-from psenet.launcher.runtime.rendezvous.master import Office, master_of
+from psenet.launcher.runtime.rendezvous.master import ElectedMaster, Master, Office
 from psenet.launcher.runtime.rendezvous.terms import Attempt, Deposed, Ending, Facts, Identity, Past
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.starter import Starter
@@ -58,6 +60,11 @@ class Program(abc.ABC):
         self.destination = destination
         self._settings = settings
         self._reaches_run = False
+
+    @property
+    def digest(self) -> str:
+        """By which the same command is known, on any node."""
+        return json_digest(as_stored(self._settings))
 
     @abc.abstractmethod
     def lead(self, leader: Leader, placement: Placement) -> Outcome: ...
@@ -124,12 +131,13 @@ class Parent:
                 raise
 
     def take_part(self, program: Program) -> Outcome:
-        master = master_of(self.cluster, self.signals, self._node_timeout, self.past)
+        seeker = self.cluster, self.signals, self._node_timeout, self.past
+        master = ElectedMaster(*seeker, self.deputy, program.digest) if self.cluster.etcd else Master(*seeker)
         if self.cluster.nodes > 1:
             import_paddle()  # which would hold up the heartbeats
         with contextlib.closing(self.starter):
             while True:
-                found = master.find(self.deputy.holds_states)
+                found = master.find()
                 if isinstance(found, Office):
                     outcome = self._lead(program, found)
                 else:
@@ -141,6 +149,8 @@ class Parent:
     @contextlib.contextmanager
     def claimed(self, destination: Destination, leader: Leader, run_ids: Sequence[str | None]) -> Iterator[Destination]:
         with destination.claimed(leader.cluster, run_ids, leader.term) as claimed:
+            if leader.term and destination.overwrite and not claimed.overwrite and not self.past.attempt:
+                _log.warning("This job has begun that run, so it goes on. To overwrite it, give the job another name.")
             if claimed.in_place:
                 self.deputy.hand_down(claimed.folder)
             yield claimed

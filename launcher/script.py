@@ -17,6 +17,7 @@ from typing import Any
 from psenet.errors import ConfigError, RunError
 from psenet.launcher.engine.session import FolderOptions, Limits, ScriptSession
 from psenet.launcher.parent import Outcome, Parent, Program
+from psenet.launcher.runs.checkpoint import json_digest
 from psenet.launcher.runs.destination import Destination
 from psenet.launcher.runs.stores import Store, store_at
 from psenet.launcher.runtime.cluster import Cluster
@@ -95,6 +96,10 @@ class _Scripting(Program):
         super().__init__(parent, options.destination(script.name), {})
         self._script = script
         self._options = options
+
+    @property
+    def digest(self) -> str:
+        return json_digest({**self._facts, "arguments": list(self._script.arguments)})
 
     def lead(self, leader: Leader, placement: Placement) -> Outcome:
         parent = self.parent

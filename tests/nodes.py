@@ -26,10 +26,10 @@ class Part:
         return {}
 
 
-def follow(port, timeout=5, run_id=None, host="127.0.0.1", **changes):
+def follow(port, timeout=5, run_id=None, host="127.0.0.1", signals=None, **changes):
     cluster = Cluster(nodes=3, node_rank=1, master=(host, port))
     past = Past(run_id)
-    signals = StopSignals()
+    signals = signals or StopSignals()
     wire = Master(cluster, signals, timeout, past).find()
     return Follower(wire, cluster, Part(changes), signals, past, Starter(), Deputy()).follow().result()
 

@@ -81,7 +81,7 @@ def _follow(count: int, port: int, ready: Any) -> None:
         wire.send("hello", identity=asdict(_identity(count)), run_id=None)
     for wire in wires:
         next_of(wire, "setup")
-        wire.send("ready", facts={}, error=None)
+        wire.send("ready", facts={})
     firsts = [next_of(wire, "start")["first_rank"] for wire in wires]
     outboxes = [Outbox(wire, FIRST_ATTEMPT.number) for wire in wires]
     began = time.monotonic()

@@ -70,6 +70,8 @@ class Session(Listener):
         self.recorder: Recorder | None = None
         #: Called with each row.
         self.on_row: Callable[[Row], None] = lambda row: None
+        #: From when this command's time adds to the run's.
+        self.counts_from = limits.began
         #: Called with what the leader's deputies must know.
         self.on_briefing: Callable[[Any], None] = lambda briefing: None
         self._hosts = [socket.gethostname()]
@@ -200,7 +202,7 @@ class Session(Listener):
             self._start,
             stop_after=limits.stop_after,
             seconds_left=limits.seconds_left,
-            seconds=self._seconds_before + time.monotonic() - limits.began,
+            seconds=self._seconds_before + time.monotonic() - self.counts_from,
             loads_serially=limits.debug,
             traces=limits.traces,
         )
@@ -222,6 +224,7 @@ class Session(Listener):
         self._display.show(event)
         if isinstance(event, RowWritten):
             self.on_row(event.row)
+            self.on_briefing({"row": event.row})
             assert self.recorder
             self.recorder.status.seconds_left = self._display.seconds_left
 

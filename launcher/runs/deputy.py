@@ -13,10 +13,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from psenet.launcher.runs import messages, snapshot
+from psenet.launcher.runs.best import read_best
 from psenet.launcher.runs.commits import Joint
 from psenet.launcher.runs.folder import RunFolder
 from psenet.launcher.runs.heading import Heading
-from psenet.launcher.runs.metrics import MetricsLog, last_trained_step
+from psenet.launcher.runs.metrics import MetricsLog, Row, last_trained_step
 from psenet.system import files
 
 _log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ class Briefing:
     seconds: float
     #: The last step after which the leader had more to record than a step's row.
     landmark: int | None
+    #: That of the best weights.
+    best_step: int | None = None
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self)
@@ -47,6 +50,8 @@ class Deputy:
         self._briefing: Briefing | None = None
         self._briefed_at = 0.0
         self._steps: collections.deque[Joint] = collections.deque(maxlen=_KEPT_STEPS)
+        #: The leader's, which have the values of all ranks. It may not have made the last.
+        self._rows: collections.deque[Row] = collections.deque(maxlen=_KEPT_STEPS)
         self._last: Joint | None = None
 
     @property
@@ -58,7 +63,11 @@ class Deputy:
         return bool(self._briefing and self._last and self._last.shared and self._last.own)
 
     def brief(self, briefing: dict[str, Any]) -> None:
-        self._briefing = Briefing(Heading(**briefing["heading"]), briefing["seconds"], briefing["landmark"])
+        """Takes a `Briefing`, or a row under the key `row`."""
+        if "row" in briefing:
+            self._rows.append(briefing["row"])
+            return
+        self._briefing = replace(Briefing(**briefing), heading=Heading(**briefing["heading"]))
         self._briefed_at = time.time()
 
     def hear(self, report: Any) -> None:
@@ -90,12 +99,15 @@ class Deputy:
         is_news = last.position.step > (newest.manifest.step if newest else 0)
         has_no_gap = recorded + len(missing) == last.position.step
         has_landmark = briefing.landmark is None or recorded > briefing.landmark
-        if not (is_this_run and is_news and has_no_gap and has_landmark) or state.first_not_finite():
+        kept = read_best(folder.path)
+        has_best = briefing.best_step in (None, kept and kept.step)
+        if not (is_this_run and is_news and has_no_gap and has_landmark and has_best) or state.first_not_finite():
             return
         size = folder.metrics.stat().st_size if recorded else None
         metrics = files.retrying(folder.path, lambda: MetricsLog(folder.metrics, recorded, size))
+        rows = {row["step"]: row for row in self._rows if row["event"] == "train"}
         for joint in missing:
-            metrics.append(joint.row() | {"time": joint.time})
+            metrics.append(rows.get(joint.position.step) or joint.row() | {"time": joint.time})
         metrics.sync()
         seconds = briefing.seconds + last.time - self._briefed_at
         folder.save(briefing.heading.manifest(last.commits[0], metrics.size, seconds), state, folder.steps()[-1:])

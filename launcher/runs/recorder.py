@@ -175,7 +175,9 @@ class Recorder:
             self._keep(joint)
 
     def _brief(self) -> None:
-        self._show(Briefing(self._heading, self._start.seconds + time.time() - self._began, self._landmark))
+        seconds = self._start.seconds + time.time() - self._began
+        best_step = self._best.record.step if self._best.record else None
+        self._show(Briefing(self._heading, seconds, self._landmark, best_step))
 
     def _take(self, event: Any) -> bool:
         """False if it must wait for other ranks."""
@@ -192,6 +194,7 @@ class Recorder:
                 self._tell(Answer(self._score(event)))
             case messages.BestWeights(weights):
                 self._best.keep(weights)
+                self._brief()
             case messages.WhichIsBest(once_written=False):
                 self._tell_best(self._best.record)
             case messages.WhichIsBest():

@@ -41,6 +41,8 @@ _log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
 _STARTUP_GRACE_SECONDS = 20
+#: A job that was training waits no longer for a newcomer whose ports may be closed.
+_MEETING_SECONDS = 60
 #: These may only follow from another rank's failure, and wait this long for that.
 _DOUBT = {Cause.DEVICE: 1, Cause.ECHO: 2}
 _ECHO_SECONDS = 2.0
@@ -279,6 +281,8 @@ class Watch:
         starting = any(phase.starting for phase in self._phases.values())
         if self._supervisor.listener.has_progressed():
             self._idle = 0.0
+        if self._idle > _MEETING_SECONDS and self._cannot_meet_newcomer():
+            return self._stuck(f"The ranks have not reached each other in {_MEETING_SECONDS} s. Check the firewall.")
         if not timeout or self._idle < timeout + starting * _STARTUP_GRACE_SECONDS or self._has_reported_stall:
             return None
         if not self._supervisor.listener.ends_a_stall():
@@ -289,6 +293,10 @@ class Watch:
         return self._stuck(
             f"No rank has made progress for {timeout:g} s. If they are only slow, raise --stall-timeout."
         )
+
+    def _cannot_meet_newcomer(self) -> bool:
+        all_wait = all(phase.starting and phase.waiting_for_peers for phase in self._phases.values())
+        return all_wait and any(node.is_on_trial for node in self._others)
 
     def _stuck(self, symptom: str, gently: bool = False) -> RunError:
         """One line for each unfinished rank, with those that the others wait for last."""

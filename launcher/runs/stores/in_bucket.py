@@ -131,7 +131,7 @@ class BucketStore:
                 try:
                     time.sleep(outage.failed(error, saver.OUTAGE_SECONDS if is_known else files.WAIT_SECONDS / 2))
                 except StorageError:
-                    raise (StorageError if is_known else CheckpointError)(str(error)) from None
+                    raise StorageError(str(error)) from None
             else:
                 outage.passed()
                 return result

@@ -37,8 +37,9 @@ _CERTIFICATES = {"ca_cert": "ETCDCTL_CACERT", "cert_cert": "ETCDCTL_CERT", "cert
 class Record:
     host: str
     port: int
-    #: The same for all leaders, from a job's start to its `ending`.
+    #: The same for all leaders of a job, and for a node that comes late with the same `command`, which is a digest.
     launch: str
+    command: str
     ending: dict[str, Any] | None = None
     #: These two are not stored.
     term: int = 0
@@ -90,10 +91,12 @@ class Election:
             "Delete it, or give the job another name."
         )
 
-    def stand(self, last: Record | None, host: str, port: int) -> "Term | None":
+    def stand(self, last: Record | None, host: str, port: int, command: str = "") -> "Term | None":
         """None if another node was quicker."""
-        launch = last.launch if last and not last.ending else uuid.uuid4().hex
-        record = Record(host=host, port=port, launch=launch)
+        if last and (not last.ending or last.command == command):
+            record = Record(host=host, port=port, launch=last.launch, command=last.command)
+        else:
+            record = Record(host=host, port=port, launch=uuid.uuid4().hex, command=command)
         asked_at = time.monotonic()
         lease, seconds = self.grant()
         is_vacant = {"key": self._lease, "target": "CREATE", "create_revision": 0}

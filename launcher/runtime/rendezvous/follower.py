@@ -12,7 +12,16 @@ from psenet.launcher.runtime.link import DONATE_SECONDS, HOLD_SECONDS, Obeyed, P
 from psenet.launcher.runtime.node import LocalNode, Work
 from psenet.launcher.runtime.placement import Placement, Resources
 from psenet.launcher.runtime.rendezvous.addresses import interface_of, is_loopback
-from psenet.launcher.runtime.rendezvous.terms import FIRST_ATTEMPT, TICK_SECONDS, Attempt, Ending, Facts, Identity, Past
+from psenet.launcher.runtime.rendezvous.terms import (
+    FIRST_ATTEMPT,
+    TICK_SECONDS,
+    Attempt,
+    Ending,
+    Facts,
+    Identity,
+    Past,
+    Witness,
+)
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.starter import Starter
 from psenet.launcher.runtime.store import LOOPBACK, StoreAddress
@@ -37,20 +46,6 @@ class Part(Protocol):
         """Raises unless this node could lead a run that is saved there."""
 
     def work(self, attempt: Attempt) -> Work: ...
-
-
-class Witness(Protocol):
-    """Follows the node's first rank, so that its finished work can outlast the leader."""
-
-    @property
-    def is_briefed(self) -> bool:
-        """Whether the leader has made this node a deputy, in the present attempt."""
-
-    def begin(self, ranks: int) -> None: ...
-
-    def brief(self, briefing: Any) -> None: ...
-
-    def hear(self, report: Any) -> None: ...
 
 
 class Follower:
@@ -141,9 +136,7 @@ class Follower:
                 if location is not None:
                     self._answering_errors(lambda: self._part.check_reach(location))
             case {"kind": "setup", "setup": setup, "number": number}:
-                self._answering_errors(
-                    lambda: self._wire.send("ready", facts=self._part.set_up(self, setup, number), error=None)
-                )
+                self._answering_errors(lambda: self._wire.send("ready", facts=self._part.set_up(self, setup, number)))
             case {"kind": "say", "text": text}:
                 _log.warning(text)
             case {"kind": "spares"}:
@@ -165,7 +158,7 @@ class Follower:
         try:
             action()
         except PSENetError as error:
-            self._wire.send("ready", error=Ending.of(error).error)
+            self._wire.send("unfit", error=Ending.of(error).error)
 
     def _prepare_spares(self) -> None:
         if self._node:

@@ -54,6 +54,7 @@ class Leader:
         #: Whether a signal has stopped the run.
         self.was_interrupted = False
         self._server = office.server
+        self._is_inherited = office.is_inherited
         self._door = self.roster.door
         self._signals = signals
         self._timeout = timeout
@@ -71,10 +72,11 @@ class Leader:
         for node in nodes:
             node.listen()
         told = self._as_told(error)
-        is_deposed = isinstance(error, Exception) and not self._signals.received and not self._has_mandate()
+        is_deposed = isinstance(error, Exception) and not self._signals.received and not self.roster.has_mandate()
         fails_alone = error is not None and self.roster.is_led_by_newcomer and not self.roster.has_begun
         is_interrupted = self._signals.received and (self.was_interrupted or isinstance(told, Interrupted))
-        has_heirs = self.cluster.outlasts_any_node and not all(node.signal for node in nodes)
+        expects_others = self._is_inherited and not self.roster.has_begun
+        has_heirs = self.cluster.outlasts_any_node and (expects_others or not all(node.signal for node in nodes))
         if is_deposed or fails_alone or (is_interrupted and has_heirs):
             self._resign(nodes)
         else:
@@ -86,9 +88,9 @@ class Leader:
             raise Deposed from error
 
     def run_ids(self) -> list[str | None]:
-        """The runs that the nodes were in under an earlier leader. A named one must wait for them to learn that."""
+        """The runs that the nodes were in before this leader came back. An elected one learns that from etcd."""
         if self.term:
-            return [self.past.run_id]
+            return []
         self._wait_until(lambda: len(self._door.nodes()) + 1 >= self.cluster.fewest and not self._expects_nodes())
         return [node.run_id for node in self._door.nodes()]
 
@@ -116,7 +118,7 @@ class Leader:
     def await_mandate(self) -> None:
         """A leader that reaches neither its nodes nor etcd cannot tell who is cut off, and may have been replaced."""
         deadline = time.monotonic() + self._timeout
-        while not self._has_mandate() and not self._signals.received:
+        while not self.roster.has_mandate() and not self._signals.received:
             if time.monotonic() > deadline:
                 raise Deposed
             self.roster.poll()
@@ -188,9 +190,6 @@ class Leader:
             return f"{lack} (--nnodes {self.cluster.size})"
         numbers = sorted({*range(1, self.cluster.nodes)} - {node.number for node in nodes})
         return f"{'node' if len(numbers) == 1 else 'nodes'} {', '.join(map(str, numbers))} of {self.cluster.nodes}"
-
-    def _has_mandate(self) -> bool:
-        return self.term is None or self.term.is_confirmed()
 
     def _as_told(self, error: BaseException | None) -> PSENetError | None:
         if isinstance(error, PSENetError | None):

@@ -10,7 +10,7 @@ from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.job_key import how_to_share, job_key
 from psenet.launcher.runtime.rendezvous import addresses
 from psenet.launcher.runtime.rendezvous.election import Election, Record, Term
-from psenet.launcher.runtime.rendezvous.terms import FIRST_NOTICE_SECONDS, GO_ON, NOTICE_SECONDS, Ending, Past
+from psenet.launcher.runtime.rendezvous.terms import FIRST_NOTICE_SECONDS, GO_ON, NOTICE_SECONDS, Ending, Past, Witness
 from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.wire import Wire, WrongKey, silence_for
 
@@ -20,9 +20,11 @@ _PAUSE_SECONDS = 0.1
 _CONNECT_SECONDS = 2
 #: An etcd that has never answered is more likely a wrong address than an outage.
 _FIRST_CONTACT_SECONDS = 20
-#: How long a node leaves the lead to those that hold more of the run: one that has trained, and a newcomer.
-_SURVIVORS_DELAY = 0.5
-_NEWCOMERS_DELAY = 2.0
+#: How long a node leaves the lead to those that may hold more of the run. They may still be taking their ranks'
+#: states, or, if the leader fell silent, not have noticed yet.
+_DEPUTYS_DELAY = 0.5
+_SURVIVORS_DELAY = 5
+_NEWCOMERS_DELAY = 12
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,9 @@ class Master:
         self._sought = f"node 0 at {host}:{port}"
         self._remedy = "Check --master, that one node has --node-rank 0, and that no firewall is in the way."
 
-    def find(self, holds_states: bool = False) -> Office | Wire | Ending:
-        """`holds_states` says that this node could go on from the very step where the last leader was lost."""
+    def find(
+        self,
+    ) -> Office | Wire | Ending:
         began = time.monotonic()
         notice_at = began + FIRST_NOTICE_SECONDS
         while True:
@@ -64,7 +67,7 @@ class Master:
                 raise Interrupted(f"Stopped by {signal} while waiting for {self._sought}. Any checkpoint is whole.")
             obstacle = ""
             try:
-                if found := self._try(holds_states):
+                if found := self._try():
                     return found
             except OSError as error:
                 reason = "the name does not resolve" if isinstance(error, socket.gaierror) else error.strerror
@@ -83,7 +86,7 @@ class Master:
     def _patience(self) -> float:
         return self._timeout
 
-    def _try(self, holds_states: bool) -> Office | Wire | Ending | None:
+    def _try(self) -> Office | Wire | Ending | None:
         """Raises `OSError` for what may pass."""
         host, port = self._cluster.master
         if self._cluster.node_rank != 0:
@@ -110,8 +113,13 @@ class Master:
 class ElectedMaster(Master):
     """A node stands for election only if it cannot reach the last leader. So etcd's own outages change nothing."""
 
-    def __init__(self, cluster: Cluster, signals: StopSignals, timeout: float, past: Past) -> None:
+    def __init__(
+        self, cluster: Cluster, signals: StopSignals, timeout: float, past: Past, witness: Witness, command: str
+    ) -> None:
+        """`command` is a digest of what the nodes of one job have in common."""
         super().__init__(cluster, signals, timeout, past)
+        self._witness = witness
+        self._command = command
         assert cluster.etcd
         self._etcd = cluster.etcd
         self._election = Election(cluster.etcd)
@@ -120,62 +128,67 @@ class ElectedMaster(Master):
         self._has_answered = False
         #: The last leader that this node has been with, or has failed to reach.
         self._known: Record | None = None
-        self._launch: str | None = None
         self._vacant_since: float | None = None
 
-    def find(self, holds_states: bool = False) -> Office | Wire | Ending:
+    def find(
+        self,
+    ) -> Office | Wire | Ending:
         self._vacant_since = None
-        return super().find(holds_states)
+        return super().find()
 
     @property
     def _patience(self) -> float:
         return self._timeout if self._has_answered else min(self._timeout, _FIRST_CONTACT_SECONDS)
 
-    def _try(self, holds_states: bool) -> Office | Wire | Ending | None:
+    def _try(self) -> Office | Wire | Ending | None:
         self._sought = f"etcd at {self._etcd}"
         record = self._election.read()
         self._has_answered = True
+        if record and record.ending and self._known and self._known.launch == record.launch:
+            return Ending(**record.ending)
         if record is None or record.ending:
-            is_ours = record and record.launch == self._launch
-            return Ending(**record.ending) if record and record.ending and is_ours else self._stand(record)
+            return self._stand(record)
         self._sought = f"the leader at {record.host}:{record.port}"
         if record.is_held or not (self._known and self._known.term == record.term):
             self._known = record
             self._vacant_since = None
             return self._join(record)
         self._vacant_since = self._vacant_since or time.monotonic()
-        delay = 0 if holds_states else _SURVIVORS_DELAY if self._past.attempt else _NEWCOMERS_DELAY
-        return self._stand(record) if time.monotonic() >= self._vacant_since + delay else None
+        return self._stand(record) if time.monotonic() >= self._vacant_since + self._delay else None
+
+    @property
+    def _delay(self) -> float:
+        if self._witness.holds_states:
+            return 0
+        if not self._past.attempt:
+            return _NEWCOMERS_DELAY
+        return _DEPUTYS_DELAY if self._witness.is_briefed or not self._past.loss else _SURVIVORS_DELAY
 
     def _join(self, record: Record) -> Wire | None:
         try:
-            wire = self._connect(record.host, record.port)
+            return self._connect(record.host, record.port)
         except ConfigError:
             if record.is_held and not self._past.attempt:
                 raise
             return None  # the port has found another use, or the stranger is the one who leads
-        self._launch = record.launch
-        return wire
 
     def _stand(self, last: Record | None) -> Office | None:
-        host = addresses.own_address_towards(*self._election.endpoint)
+        etcd_host, etcd_port = self._election.endpoint
+        host = addresses.own_address_towards(etcd_host, etcd_port)
+        if addresses.is_loopback(host):  # etcd is on this machine, and the others know that by the same name
+            host = etcd_host
         server = addresses.listen(host, 0)
         term = None
         try:
-            term = self._election.stand(last, host, server.getsockname()[1])
+            term = self._election.stand(last, host, server.getsockname()[1], self._command)
         finally:
             if term is None:
                 server.close()
         if term is None:
             return None
         self._known = term.record
-        self._launch = term.record.launch
-        name = (f"etcd {self._launch}",)
+        name = (f"etcd {term.record.launch}",)
         cluster = self._cluster
         cluster = replace(cluster, launches=cluster.launches + name, earlier_launches=cluster.earlier_launches + name)
         _log.info("This node leads the job, as node 0.")
-        return Office(cluster, server, term, is_inherited=last is not None and last.launch == self._launch)
-
-
-def master_of(cluster: Cluster, signals: StopSignals, timeout: float, past: Past) -> Master:
-    return (ElectedMaster if cluster.etcd else Master)(cluster, signals, timeout, past)
+        return Office(cluster, server, term, is_inherited=last is not None and not last.ending)

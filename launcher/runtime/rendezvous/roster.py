@@ -13,7 +13,7 @@ from psenet.launcher.runtime.rendezvous.master import Office
 from psenet.launcher.runtime.rendezvous.remote import RemoteNode
 from psenet.launcher.runtime.rendezvous.terms import Deposed, Ending, Facts, Identity, Past
 from psenet.launcher.runtime.signals import StopSignals
-from psenet.launcher.runtime.wire import Message, error_class
+from psenet.launcher.runtime.wire import error_class
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Roster:
         self.has_begun = False
         self.is_under_way = bool(office.term and past.attempt)
         #: Whether this node has won the election of a job that it had no part in.
-        self.is_led_by_newcomer = office.is_inherited and not past.run_id
+        self.is_led_by_newcomer = office.is_inherited and not past.attempt
         #: When the last node was refused, and why.
         self.refusal: tuple[float, str] | None = None
         self._term = office.term
@@ -95,10 +95,10 @@ class Roster:
             raise ConfigError(self._misfit)
         for node in self.door.nodes():
             node.listen()
-            if node.signal and not self.cluster.is_elastic:
-                self._signals.note(f"{node.signal} to {node}")
-            elif node.signal and not node.is_seated:
+            if node.signal and self.cluster.may_change and not node.is_seated:
                 self._let_go(node)
+            elif node.signal and not self.cluster.is_elastic:
+                self._signals.note(f"{node.signal} to {node}")
             if self._setup and not node.is_set_up:
                 node.is_set_up = True
                 if self._run:
@@ -107,8 +107,11 @@ class Roster:
             if self._facts is not None:
                 if request := node.answer("fetch"):
                     node.hand_over(self.offered.get(request["name"]))
-                if answer := node.answer("ready"):
-                    self._judge(node, answer, self._facts)
+                if answer := node.answer("unfit"):
+                    kind, text = answer["error"]
+                    self._turn_down(node, error_class(kind)(f"On {node}: {text}"))
+                elif answer := node.answer("ready"):
+                    self._judge(node, answer["facts"], self._facts)
 
     def team(self) -> list[RemoteNode]:
         """The nodes for an attempt that starts now: those that have their seats, and any others that fit."""
@@ -138,7 +141,10 @@ class Roster:
         """Whether an attempt with more nodes could start at once. `is_warm` says that this node has its spares."""
         joining = [node for node in self.team() if not node.is_seated]
         are_warm = is_warm and all(node.is_warm for node in self.others)
-        return any(are_warm or _is_overdue(node) for node in joining)
+        return any(are_warm or _is_overdue(node) for node in joining) and self.has_mandate()
+
+    def has_mandate(self) -> bool:
+        return self._term is None or self._term.is_confirmed()
 
     def leavers(self) -> list[RemoteNode]:
         """Those of the `others` that want to go, while the job goes on."""
@@ -179,10 +185,8 @@ class Roster:
         node.dismiss(leaving(node))
         self.say(f"Node {node.number} on {node.host} got {node.signal}, and has left.")
 
-    def _judge(self, node: RemoteNode, answer: Message, facts: Facts) -> None:
-        if answer["error"]:
-            self._turn_down(node, error_class(answer["error"][0])(f"On {node}: {answer['error'][1]}"))
-        elif names := [name for name in facts if facts[name] != answer["facts"].get(name, facts[name])]:
+    def _judge(self, node: RemoteNode, theirs: Facts, ours: Facts) -> None:
+        if names := [name for name in ours if ours[name] != theirs.get(name, ours[name])]:
             text = f"The nodes see different data: {node} differs from {self.identity} in its {' and '.join(names)}."
             self._turn_down(node, DataError(f"{text} Give each node the same copy."))
         else:

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import psenet
 from psenet.errors import PSENetError
@@ -116,3 +116,21 @@ class Past:
     #: What became of the last leader, unless that left in good order, and the time when it was last heard.
     loss: str | None = None
     lost_at: float | None = None
+
+
+class Witness(Protocol):
+    """Follows the node's first rank, so that its finished work can outlast the leader."""
+
+    @property
+    def is_briefed(self) -> bool:
+        """Whether the leader has made this node a deputy, in the present attempt."""
+
+    @property
+    def holds_states(self) -> bool:
+        """Whether this node could go on from the very step at which the leader was lost."""
+
+    def begin(self, ranks: int) -> None: ...
+
+    def brief(self, briefing: Any) -> None: ...
+
+    def hear(self, report: Any) -> None: ...

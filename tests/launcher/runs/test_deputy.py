@@ -49,9 +49,9 @@ def stored_run(path, saved, recorded, heading):
     return folder
 
 
-def deputy_of(first, last, landmark, value):
+def deputy_of(first, last, landmark, value, best_step=None):
     deputy = Deputy()
-    deputy.brief(Briefing(HEADING, 0, landmark).to_plain())
+    deputy.brief(Briefing(HEADING, 0, landmark, best_step).to_plain())
     for step in range(first, last + 1):
         deputy.hear(commit(step))
     deputy.hear(messages.Own(1, last, {}, has_shared=True))
@@ -82,3 +82,17 @@ def test_seeded_takeovers_leave_each_row_once_and_skip_no_other_work(tmp_path):
         assert column(folder.path, "loss") == [1 / step for step in range(1, 1 + (last if is_taken else recorded))]
         taken += is_taken
     assert 20 < taken < 100
+
+
+def test_best_weights_that_never_reached_the_store_are_made_again(tmp_path):
+    folder = stored_run(tmp_path / "run", 1, 4, HEADING)
+    deputy_of(1, 6, 2, 6, best_step=2).hand_down(folder)
+    assert folder.newest().manifest.step == 1
+
+
+def test_the_leaders_rows_come_before_a_deputys_own(tmp_path):
+    folder = stored_run(tmp_path / "run", 1, 1, HEADING)
+    deputy = deputy_of(1, 3, None, 3)
+    deputy.brief({"row": {"event": "train", "step": 2, "loss": 7}})
+    deputy.hand_down(folder)
+    assert column(folder.path, "loss") == [1, 7, 1 / 3]

@@ -220,7 +220,9 @@ def test_an_own_loop_outlasts_a_bad_newcomer_and_a_leader_that_is_told_to_go(tmp
 
     nodes = [job.start("loop.py") for _ in range(2)]
     goes_on(2)
+    elsewhere = job.start("--checkpoint", "elsewhere", "loop.py")
     said = job.start("loop.py", LENGTH="50000").finish(2)
+    assert "elsewhere is not the run that node 0 saves in run" in elsewhere.finish(2)
     assert re.search(r"(?s)goes on without it.*Rank 2 on .*loop.py:10: the data", said)
     goes_on(2)
     leader = job.leader

@@ -47,15 +47,17 @@ def test_of_nodes_that_stand_together_exactly_one_is_elected(etcd):
     assert len({term.record.launch for term in terms}) == 1
 
 
-def test_a_job_that_has_ended_says_how_and_the_next_is_another_launch(etcd):
+def test_a_job_that_has_ended_says_how_and_only_another_command_is_another_launch(etcd):
     election = election_at(etcd.master("ends"))
     first = election.stand(None, "host", 1)
     first.end(Ending(outcome={"step": 3}))
     record = election.read()
     assert Ending(**record.ending).result() == {"step": 3}
-    second = election.stand(record, "host", 1)
-    second.end(None)
-    assert second.record.launch != first.record.launch
+    late = election.stand(record, "host", 1)
+    late.end(Ending())
+    other = election.stand(election.read(), "host", 1, "another command")
+    other.end(None)
+    assert first.record.launch == late.record.launch != other.record.launch
 
 
 def test_a_leader_that_cannot_reach_etcd_stops_writing_before_its_successor_begins(etcd, tmp_path, monkeypatch):

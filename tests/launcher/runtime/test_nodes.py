@@ -47,7 +47,7 @@ def node(tmp_path, port):
 
 
 def test_two_nodes_survive_every_loss_and_end_with_the_weights_of_one_machine(tmp_path, node, port, dist_train):
-    run, options = tmp_path / "0" / "run", ("-o", "train_cfg.epoch=40", "data.val={type: GeneratedText, length: 3}")
+    run, options = tmp_path / "0" / "run", ("-o", "train_cfg.epoch=30", "data.val={type: GeneratedText, length: 3}")
     nodes = [node(number, *options) for number in (0, 1)]
 
     def goes_on(*phrases):
@@ -79,14 +79,14 @@ def test_two_nodes_survive_every_loss_and_end_with_the_weights_of_one_machine(tm
 
     nodes[1].process.send_signal(signal.SIGTERM)
     assert all("Stopped by SIGTERM" in command.finish(75) for command in nodes)
-    assert manifest(run)["step"] == len(rows(run)) < 160
+    assert manifest(run)["step"] == len(rows(run)) < 120
 
     for command in [node(number, "--resume", "run", config=()) for number in (0, 1)]:
-        assert "Finished after 160 steps" in command.finish()
+        assert "Finished after 120 steps" in command.finish()
     dist_train("--nprocs", "2", *options).finish()
     assert weights(run) == weights(tmp_path / "run")
     assert (run / "best.pdparams").read_bytes() == (tmp_path / "run" / "best.pdparams").read_bytes()
-    assert column(run, "step") == list(range(1, 161))
+    assert column(run, "step") == list(range(1, 121))
     assert not list((tmp_path / "1").rglob("*.pdparams"))
 
 
@@ -185,6 +185,31 @@ def test_the_second_node_with_one_number_is_refused(port):
             follow(port)
     first.join()
     assert results == ["done"]
+
+
+def test_a_node_beyond_the_most_stands_by_and_its_signal_is_its_own(port):
+    def start(number, signals=None):
+        following = pool.submit(follow, port, nodes="1:2", node_rank=None, signals=signals)
+        wait_for(lambda: roster.poll() or sum(node.has_agreed for node in roster.door.nodes()) == number)
+        return following
+
+    with ThreadPoolExecutor() as pool:
+        with leading_at(port, nodes="1:2") as leader:
+            roster = leader.roster
+            roster.share(None)
+            roster.expect({})
+            signals = StopSignals()
+            first, second, third = start(1), start(2, signals), start(3)
+            leader.agree()
+            assert [node.number for node in roster.others] == [1]
+            signals.note("SIGTERM")
+            wait_for(lambda: roster.poll() or second.done())
+            assert "The job goes on without this node" in str(second.exception())
+            roster.refuse(roster.others[0], ConfigError("Go."))
+            leader.agree()
+            assert [node.number for node in roster.others] == [3]
+            leader.outcome = "done"
+        assert (str(first.exception()), third.result()) == ("Go.", "done")
 
 
 def test_a_port_in_use_a_name_that_cannot_be_and_a_master_that_never_comes(tmp_path, port, monkeypatch):

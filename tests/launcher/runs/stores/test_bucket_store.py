@@ -405,7 +405,7 @@ def test_a_server_that_is_not_there_is_bad_input(proxy, monkeypatch, is_silent):
     proxy.before = lambda request: time.sleep(5)
     if not is_silent:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{free_port()}")
-    with pytest.raises(CheckpointError, match="timed out" if is_silent else "refused"), claimed(proxy.address):
+    with pytest.raises(StorageError, match="timed out" if is_silent else "refused"), claimed(proxy.address):
         pass
 
 
