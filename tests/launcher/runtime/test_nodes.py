@@ -18,6 +18,7 @@ from psenet.datasets.loading.order import SampleOrder
 from psenet.errors import CheckpointError, ConfigError, RunError
 from psenet.launcher.runtime.job_key import job_key
 from psenet.launcher.runtime.rendezvous import leader as leading
+from psenet.launcher.runtime.signals import StopSignals
 from psenet.launcher.runtime.wire import Wire
 from tests.label_files import write_set
 from tests.nodes import follow, leading_at
