@@ -2,6 +2,7 @@
 
 from psenet.launcher.runs.deputy import Deputy
 from psenet.launcher.runtime.cluster import Cluster
+from psenet.launcher.runtime.node import Work
 from psenet.launcher.runtime.rendezvous.follower import Follower
 from psenet.launcher.runtime.rendezvous.leader import Leader
 from psenet.launcher.runtime.rendezvous.master import Master
@@ -25,13 +26,21 @@ class Part:
     def set_up(self, follower, setup, number):
         return {}
 
+    def work(self, attempt):
+        return Work(print)
+
+
+class NoSpares(Starter):
+    def prepare_spares(self, placement, runs_main):
+        pass
+
 
 def follow(port, timeout=5, run_id=None, host="127.0.0.1", signals=None, **changes):
     cluster = Cluster(nodes=3, node_rank=1, master=(host, port))
     past = Past(run_id)
     signals = signals or StopSignals()
     wire = Master(cluster, signals, timeout, past).find()
-    return Follower(wire, cluster, Part(changes), signals, past, Starter(), Deputy()).follow().result()
+    return Follower(wire, cluster, Part(changes), signals, past, NoSpares(), Deputy()).follow().result()
 
 
 def leading_at(port, timeout=5, nodes="3"):

@@ -134,6 +134,9 @@ class Roster:
                 self.say(f"Node {node.number} on {node.host} {'joins' if self.cluster.may_change else 'is back'}.")
             node.ranks = range(first, first + node.identity.ranks)
             first = node.ranks.stop
+        for node in () if self.has_begun else self.door.nodes():
+            if node.has_agreed and not node.is_seated:
+                node.prepare_spares()
         self.others = team
         self.has_begun = True
 

@@ -206,6 +206,7 @@ def test_a_node_beyond_the_most_stands_by_and_its_signal_is_its_own(port):
             signals.note("SIGTERM")
             wait_for(lambda: roster.poll() or second.done())
             assert "The job goes on without this node" in str(second.exception())
+            wait_for(lambda: roster.poll() or roster.door.nodes()[-1].is_warm)
             roster.refuse(roster.others[0], ConfigError("Go."))
             leader.agree()
             assert [node.number for node in roster.others] == [3]
