@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # Paddle runs several ranks only on Linux.
 RANKS := $(if $(filter Linux,$(shell uname -s)),2,1)
 
-.PHONY: quickstart test lint docs test-gpu test-slurm test-kubernetes test-wine builtin faults cluster-faults soak bench goodput
+.PHONY: quickstart test lint docs test-gpu test-slurm test-kubernetes test-wine builtin faults cluster-faults soak bench agreement goodput
 
 quickstart: $(READY)
 	$(BIN)/python dist_train.py configs/quickstart.py --nprocs $(RANKS) --device cpu --resume
@@ -58,6 +58,14 @@ builtin: $(READY)
 # Some parts only: make bench ARGS="--only sample pytorch_ic15_cpu --threads 1"
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# Some networks only: make agreement ARGS="--only resnet segformer"
+agreement: $(READY) build/paddleseg
+	$(BIN)/python -m benchmarks.agreement $(ARGS)
+
+# Its networks import nothing that the dev extra lacks.
+build/paddleseg: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ paddleseg==2.8.0
 
 # Some rows only: make goodput ARGS="--only kills_15 restart --length 2"
 goodput: $(READY)

@@ -2,5 +2,5 @@
 
 benchmarks/README.md gives the method.
 
-python -m benchmarks.speed [--only KEY ...] [--data DIR]
+python -m benchmarks.speed [--only KEY ...] [--data DIR] [--other CHECKOUT]
 """

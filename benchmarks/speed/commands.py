@@ -26,7 +26,7 @@ def scaling(settings: Settings) -> Iterator[Row]:
 def recipe_scaling(settings: Settings) -> Iterator[Row]:
     own = NETWORKS["ic15_cpu"]
     overrides = settings.overrides(crop=own.crop, network="ic15_cpu")
-    one, two = _one_rank_and_two(settings, RECIPE, overrides, share=own.batch_size, steps=30, rounds=1)
+    one, two = _one_rank_and_two(settings, own.recipe, overrides, share=own.batch_size, steps=20, rounds=1)
     work = f"One image on two CPU ranks, {own.name}, {own.batch_size} x {own.crop}² each"
     yield Row("scaling_ic15_cpu", work, "ms", _cost(two), "one rank", _cost(one), 1.8)
 
@@ -36,8 +36,8 @@ def shards(settings: Settings) -> Iterator[Row]:
     overrides = settings.overrides(2 * own.batch_size, own.crop, "ic15_cpu")
     plain, sharded = [], []
     for _ in range(settings.repeats(2)):
-        plain += _train(settings, RECIPE, overrides, ranks=2, steps=30)
-        sharded += _train(settings, RECIPE, overrides | {"data.shards": 2}, ranks=2, steps=30)
+        plain += _train(settings, own.recipe, overrides, ranks=2, steps=20)
+        sharded += _train(settings, own.recipe, overrides | {"data.shards": 2}, ranks=2, steps=20)
     work = f"One image with `data.shards=2` on two CPU ranks, {own.name}, {own.batch_size} x {own.crop}² each"
     yield Row("shards", work, "ms", _cost(sharded), "without", _cost(plain), 0.95)
 

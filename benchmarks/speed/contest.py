@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import ROOT
@@ -25,6 +26,8 @@ class Contender:
     tuned: bool = True
     python: str = sys.executable
     environment: dict[str, str] = field(default_factory=dict)
+    #: The folder whose `benchmarks` it runs.
+    root: Path = ROOT
 
 
 def alternate(
@@ -62,10 +65,12 @@ def clean_environment() -> dict[str, str]:
 
 @contextlib.contextmanager
 def _started(contender: Contender, settings: Settings) -> Iterator[Iterator[Measures]]:
-    order = json.dumps([contender.trial, contender.arguments, contender.tuned, asdict(settings)])
+    fields = asdict(settings)
+    del fields["other"]  # no trial needs it, and the other checkout may not know it
+    order = json.dumps([contender.trial, contender.arguments, contender.tuned, fields])
     with subprocess.Popen(
         [contender.python, "-W", "ignore", "-m", "benchmarks.speed.player", order],
-        cwd=ROOT,
+        cwd=contender.root,
         env=clean_environment() | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"} | contender.environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -19,7 +19,7 @@ def paddleocr_python() -> str:
 
 def peers_python() -> str:
     """OpenVINO goes without its dependencies, since one of them reports each import to its makers."""
-    return _python("peers", [TORCH, ONNXRUNTIME], ["--no-deps", OPENVINO])
+    return _python("peers", [ONNXRUNTIME], ["--no-deps", OPENVINO])
 
 
 def torch_python() -> str:

@@ -48,6 +48,10 @@ def projection(seconds_per_sample: Mapping[str, Sequence[float]]) -> str:
     return "\n".join(lines)
 
 
+def describe_threads(count: int) -> str:
+    return "1 thread" if count == 1 else f"{count} threads"
+
+
 def _figure(values: Sequence[float], unit: str) -> str:
     """The median, and half of the range."""
     median, spread = statistics.median(values) / _UNITS[unit], (max(values) - min(values)) / 2 / _UNITS[unit]

@@ -23,7 +23,8 @@ RECIPE = "psenet_r50_ic15_736"
 @dataclass(frozen=True)
 class Network:
     name: str
-    #: What turns the recipe into it.
+    recipe: str
+    #: Values for the recipe's `auto` keys.
     overrides: dict[str, object]
     #: A rank's batch and crop against the peers, how many rounds they play, and the steps in each.
     batch_size: int
@@ -32,23 +33,31 @@ class Network:
     steps: int
 
 
-#: Spelt out, so that figures stay comparable when the recipe of that name changes.
-_IC15_CPU = {
-    "model.backbone.type": "resnet18",
-    "model.backbone.stem": "classic",
+#: What `finetune` chooses on a CPU for scanned pages. Its crops come from ICDAR 2015, like every other row's.
+_FOR_PAGES = {
+    "model.backbone.type": "resnet10",
     "model.backbone.last_stage": "thin",
-    "model.neck.in_channels": (64, 128, 256, 96),
-    "model.detection_head.in_channels": 192,
-    "model.detection_head.hidden_dim": 48,
-    "model.detection_head.loss_kernel.gap_weight": 0.2,
-    "data.train.word_crops": 1,
     "train_cfg.freeze_stages": 2,
-    "train_cfg.ema": 0.99,
+    "train_cfg.pretrain": None,
+    "data.train.type": "PSENET_IC15",
+    "data.train.short_size": 736,
+    "data.test.type": "PSENET_IC15",
 }
+#: The recipes for a CPU have the share of one of two ranks.
 NETWORKS = {
-    "ic15_cpu": Network("`ic15_cpu`", _IC15_CPU, batch_size=4, crop=192, rounds=4, steps=3),
-    "resnet50": Network("ResNet-50", {}, batch_size=2, crop=256, rounds=2, steps=1),
+    "ic15_cpu": Network("`ic15_cpu`", "ic15_cpu", {}, batch_size=8, crop=192, rounds=3, steps=1),
+    "finetune": Network("`finetune` for pages", "finetune", _FOR_PAGES, batch_size=8, crop=128, rounds=3, steps=2),
+    "resnet50": Network("ResNet-50", RECIPE, {}, batch_size=2, crop=256, rounds=2, steps=1),
 }
+#: What the table calls the networks of `stock`.
+STOCK = {
+    "resnet18": "stock ResNet-18, 8 x 128²",
+    "mobilenet": "stock MobileNetV3-large, 8 x 128²",
+    "unet": "a U-Net, 2 x 128²",
+    "transformer": "four transformer layers, 8 x 96 x 256",
+}
+#: Low, so that they do not learn their one batch by heart, which would leave denormal gradients.
+STOCK_RATE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,8 @@ class Settings:
     quick: bool
     #: The numbers of threads at which the peers are met.
     threads: Sequence[int] = (1,)
+    #: The root of another checkout to compare with.
+    other: str | None = None
 
     @property
     def cores(self) -> int:
@@ -89,7 +100,7 @@ class Settings:
     def config(
         self, batch_size: int = 1, crop: int = 736, network: str = "resnet50", precision: str = "float32"
     ) -> Config:
-        return load_config(RECIPE, self.overrides(batch_size, crop, network, precision))
+        return load_config(NETWORKS[network].recipe, self.overrides(batch_size, crop, network, precision))
 
     def seconds_each(self, work: Callable[[T], object], items: Sequence[T]) -> float:
         clock = time.process_time if self.cpu_time else time.perf_counter
@@ -97,6 +108,10 @@ class Settings:
         for item in items:
             work(item)
         return (clock() - start) / len(items)
+
+
+def precisions(processor: Measures) -> list[str]:
+    return ["float32", "bfloat16"] if processor["has_bfloat16"] else ["float32"]
 
 
 def peak_memory() -> int:

@@ -16,7 +16,7 @@ import psenet
 from benchmarks.baseline import decoding, samples
 from benchmarks.baseline.network import build
 from benchmarks.speed.inputs import INPUT, PHOTOGRAPH, Photograph, photograph_logits, photographs
-from benchmarks.speed.settings import BUILD, RECIPE, Measures, Settings
+from benchmarks.speed.settings import BUILD, NETWORKS, Measures, Settings
 from benchmarks.speed.trials.decoding import rounds_of
 from psenet.detection.inference.export import export_model
 from psenet.detection.inference.loading import load_model
@@ -26,13 +26,16 @@ from psenet.models.pse.network import PSENet
 
 def ours(settings: Settings, network: str = "resnet50") -> Iterator[Measures]:
     """A `Detector` as it comes. It decodes its own empty maps too, which counts against it."""
-    overrides, config = settings.overrides(network=network), settings.config(network=network)
+    overrides = settings.overrides(network=network)
+    test_cfg = settings.config().test_cfg  # the drawn maps are ResNet-50's seven
     with tempfile.TemporaryDirectory(dir=BUILD) as folder:
         weights = _write_weights(settings, network, Path(folder))
-        detector = psenet.Detector(weights, device=settings.device, config=RECIPE, overrides=overrides)
+        detector = psenet.Detector(
+            weights, device=settings.device, config=NETWORKS[network].recipe, overrides=overrides
+        )
     cases = [(one.path, Logits(photograph_logits(one), INPUT, PHOTOGRAPH)) for one in _chosen(settings)]
     detector(cases[0][0])  # to warm up
-    yield from rounds_of(settings, lambda case: detector(case[0]) + case[1].decode(config.test_cfg), cases)
+    yield from rounds_of(settings, lambda case: detector(case[0]) + case[1].decode(test_cfg), cases)
 
 
 def baseline(settings: Settings) -> Iterator[Measures]:
@@ -52,7 +55,7 @@ def baseline(settings: Settings) -> Iterator[Measures]:
 
 def write_export(settings: Settings, network: str, folder: str) -> Iterator[Measures]:
     weights = _write_weights(settings, network, Path(folder))
-    model = load_model(weights, config=RECIPE, overrides=settings.overrides(network=network))
+    model = load_model(weights, config=NETWORKS[network].recipe, overrides=settings.overrides(network=network))
     yield {"difference": export_model(model, Path(folder, "export"), "onnx")}
 
 

@@ -1,8 +1,9 @@
-"""psenet's networks in PyTorch, at its best: channels last, ReLU in place, fused Adam, and autocast for bfloat16.
+"""A step in PyTorch at its best: channels last, ReLU in place, fused Adam, and autocast for bfloat16.
 
-A step has no loss, no finite check and no moving average, and its images are already normalised.
+It has no finite check, and its images are already normalised.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,34 +14,67 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.speed.settings import Measures, Settings, peak_memory
-from psenet.configs.schema import BackboneConfig, ModelConfig
+from benchmarks.speed.settings import STOCK_RATE, Measures, Settings, peak_memory
+from benchmarks.speed.twins import stock
+from benchmarks.speed.twins.detector import PSENet
+from benchmarks.speed.twins.loss import Loss
+from benchmarks.speed.twins.updates import Updates
+from psenet.configs.schema.training import TrainConfig
 
 #: As a share of the largest logit. The batch statistics of a fresh ResNet-50 magnify rounding.
 _TOLERANCE = 0.01
-_STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
+_LOSS_TOLERANCE = 1e-4
+_STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 
 
 def step(settings: Settings, network: str, precision: str, steps: int, folder: str) -> Iterator[Measures]:
+    """A detector's whole step, and its network's passes alone."""
     torch.set_num_threads(settings.cores)
     config = settings.config(network=network)
     model = PSENet(config.model).to(memory_format=torch.channels_last)
     for part in model.backbone.parts()[: config.train_cfg.freeze_stages]:
         part.eval().requires_grad_(False)
-    images, logits = _become_ours(model, Path(folder))
+    loss = Loss(_read(folder, "targets"), config.model.detection_head)
+    images = _become_ours(model, loss, folder)
     operations = _count_operations(model, images)
-    optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 1e-4, fused=True)
+    forward = partial(_forward, model, images, precision)
+    updates = Updates(model, config.train_cfg)
+    logits = _read(folder, "logits")
     gradient = (torch.randn_like(logits) / logits.numel()).to(getattr(torch, precision))
 
     def train(_: int) -> None:
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
-            output = model(images)
-        output.backward(gradient)
-        optimizer.step()
-        optimizer.zero_grad()
+        loss(forward()).backward()
+        updates.step()
+
+    def differentiate(_: int) -> None:
+        forward().backward(gradient)
+        model.zero_grad()
 
     while True:
-        yield {"seconds": settings.seconds_each(train, range(steps)), "memory": peak_memory(), "operations": operations}
+        yield {
+            "seconds": settings.seconds_each(train, range(steps)),
+            "network": settings.seconds_each(differentiate, range(steps)),
+            "memory": peak_memory(),
+            "operations": operations,
+        }
+
+
+def stock_step(settings: Settings, network: str, precision: str, steps: int, folder: str) -> Iterator[Measures]:
+    torch.set_num_threads(settings.cores)
+    model = stock.NETWORKS[network]().to(memory_format=torch.channels_last)
+    loss = partial(F.cross_entropy, target=_read(folder, "targets"))
+    for layer in model.modules():
+        layer.training = isinstance(layer, nn.BatchNorm2d)
+    inputs = _become_ours(model, loss, folder)
+    model.train()
+    updates = Updates(model, TrainConfig(lr=STOCK_RATE))
+
+    def train(_: int) -> None:
+        loss(_forward(model, inputs, precision).float()).backward()
+        updates.step()
+
+    while True:
+        yield {"seconds": settings.seconds_each(train, range(steps)), "memory": peak_memory()}
 
 
 def peak(settings: Settings, precisions: Sequence[str]) -> Iterator[Measures]:
@@ -64,23 +98,55 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
+def _forward(model: nn.Module, inputs: Tensor, precision: str) -> Tensor:
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+        return model(inputs)
+
+
+def _read(folder: str, name: str) -> Tensor:
+    with np.load(Path(folder, "check.npz")) as check:
+        return torch.from_numpy(check[name])
+
+
 @torch.no_grad()
-def _become_ours(model: nn.Module, folder: Path) -> tuple[Tensor, Tensor]:
-    """Take psenet's weights, and stop unless the same ones train and give its logits. Returns images and logits."""
-    tensors = {key: tensor for key, tensor in model.state_dict().items() if not key.endswith("num_batches_tracked")}
-    with np.load(folder / "weights.npz") as weights:
-        for key, array in weights.items():
-            layer, _, name = key.rpartition(".")
-            tensors.pop(f"{layer}.{_STATISTICS.get(name, name)}").copy_(torch.from_numpy(array))
-    with np.load(folder / "check.npz") as check:
-        trained, images, wanted = set(check["trained"].tolist()), check["images"], check["logits"]
-    if differing := [*tensors, *trained ^ {key for key, one in model.named_parameters() if one.requires_grad}]:
-        raise SystemExit(f"PyTorch's network and psenet's do not hold or train the same weights: {differing}.")
-    inputs = torch.from_numpy(images).contiguous(memory_format=torch.channels_last)
-    logits = model(inputs)
-    if not (difference := np.abs(logits.numpy() - wanted).max() / np.abs(wanted).max()) <= _TOLERANCE:
+def _become_ours(model: nn.Module, loss: Callable[[Tensor], Tensor], folder: str) -> Tensor:
+    """Take psenet's weights, and stop unless they give its logits, and those its loss. Returns the inputs."""
+    _load_weights(model, folder)
+    inputs = _read(folder, "inputs")
+    if inputs.ndim == 4:
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
+    wanted = _read(folder, "logits")
+    difference = (model(inputs) - wanted).abs().max() / wanted.abs().max()
+    if not difference <= _TOLERANCE:
         raise SystemExit(f"PyTorch's logits differ from psenet's by {difference:.1e} of the largest.")
-    return inputs, logits
+    theirs, ours = loss(wanted).item(), _read(folder, "loss").item()
+    if not math.isclose(theirs, ours, rel_tol=_LOSS_TOLERANCE):
+        raise SystemExit(f"PyTorch's loss is {theirs}, and psenet's is {ours}.")
+    return inputs
+
+
+def _load_weights(model: nn.Module, folder: str) -> None:
+    """Stop unless both sides hold the same ones, and train the same ones."""
+    used, trained = set(), set()
+    with np.load(Path(folder, "weights.npz")) as weights:
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point():
+                keys = _paddle_keys(key)
+                tensor.copy_(torch.from_numpy(np.concatenate([weights[one] for one in keys])))
+                used.update(keys)
+                if tensor.requires_grad:
+                    trained.update(keys)
+        differing = (used ^ set(weights)) | (trained ^ set(Path(folder, "trained.txt").read_text().split()))
+    if differing:
+        raise SystemExit(f"PyTorch's network and psenet's do not hold or train the same weights: {sorted(differing)}.")
+
+
+def _paddle_keys(key: str) -> list[str]:
+    """Those of the arrays that make up one of PyTorch's tensors."""
+    layer, _, name = key.rpartition(".")
+    if name.startswith("in_proj_"):
+        return [f"{layer}.{part}_proj.{name.removeprefix('in_proj_')}" for part in "qkv"]
+    return [f"{layer}.{_STATISTICS.get(name, name)}"]
 
 
 def _count_operations(model: nn.Module, images: Tensor) -> float:
@@ -96,109 +162,3 @@ def _count_operations(model: nn.Module, images: Tensor) -> float:
     for hook in hooks:
         hook.remove()
     return sum(counts) * images[0, 0].numel() / 32**2
-
-
-def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-
-
-def _upsample(x: Tensor, like: Tensor) -> Tensor:
-    return F.interpolate(x, like.shape[2:], mode="bilinear")
-
-
-class Chain(nn.Module):
-    """Convolutions of these (outputs, kernel, stride), each with its BatchNorm, and a ReLU between them."""
-
-    def __init__(self, inputs: int, shapes: Sequence[tuple[int, int, int]]) -> None:
-        super().__init__()
-        self.pairs = []
-        for number, (outputs, kernel, stride) in enumerate(shapes, start=1):
-            conv, norm = _conv(inputs, outputs, kernel, stride), nn.BatchNorm2d(outputs)
-            self.add_module(f"conv{number}", conv)
-            self.add_module(f"bn{number}", norm)
-            self.pairs.append((conv, norm))
-            inputs = outputs
-
-    def forward(self, x: Tensor) -> Tensor:
-        for index, (conv, norm) in enumerate(self.pairs):
-            x = norm(conv(x.relu_() if index else x))
-        return x
-
-
-class Block(Chain):
-    def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool) -> None:
-        narrow = [(outputs // 4, 1, 1), (outputs // 4, 3, stride), (outputs, 1, 1)]
-        super().__init__(inputs, narrow if bottleneck else [(outputs, 3, stride), (outputs, 3, 1)])
-        same = inputs == outputs and stride == 1
-        self.downsample = nn.Sequential(*[] if same else [_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)])
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).add_(self.downsample(x)).relu_()
-
-
-class ResNet(Chain):
-    def __init__(self, config: BackboneConfig) -> None:
-        stem = [(64, 3, 2), (64, 3, 1), (128, 3, 1)] if config.stem == "deep" else [(64, 7, 2)]
-        super().__init__(3, stem)
-        bottleneck, depths = {"resnet18": (False, [2, 2, 2, 2]), "resnet50": (True, [3, 4, 6, 3])}[config.type]
-        if config.last_stage == "thin":
-            depths[-1] = 1
-        self.stages, inputs = [], stem[-1][0]
-        for number, (depth, outputs) in enumerate(zip(depths, config.channels, strict=True), start=1):
-            first = Block(inputs, outputs, min(number, 2), bottleneck)
-            self.stages.append(nn.Sequential(first, *(Block(outputs, outputs, 1, bottleneck) for _ in range(1, depth))))
-            self.add_module(f"layer{number}", self.stages[-1])
-            inputs = outputs
-
-    def parts(self) -> list[nn.Module]:
-        return [nn.ModuleList(layer for pair in self.pairs for layer in pair), *self.stages]
-
-    def forward(self, images: Tensor) -> list[Tensor]:
-        x = F.max_pool2d(super().forward(images).relu_(), 3, 2, 1)
-        return [x := stage(x) for stage in self.stages]
-
-
-class ConvBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
-        super().__init__()
-        self.conv, self.bn = _conv(inputs, outputs, kernel), nn.BatchNorm2d(outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.bn(self.conv(x)).relu_()
-
-
-class FPN(nn.Module):
-    def __init__(self, channels: Sequence[int], width: int) -> None:
-        super().__init__()
-        self.toplayer_ = ConvBlock(channels[3], width, 1)
-        self.smooth1_, self.smooth2_, self.smooth3_ = (ConvBlock(width, width, 3) for _ in range(3))
-        self.latlayer1_, self.latlayer2_, self.latlayer3_ = (ConvBlock(inputs, width, 1) for inputs in channels[2::-1])
-
-    def forward(self, stages: Sequence[Tensor]) -> Tensor:
-        c2, c3, c4, c5 = stages
-        p5 = self.toplayer_(c5)
-        p4 = self.smooth1_(_upsample(p5, c4).add_(self.latlayer1_(c4)))
-        p3 = self.smooth2_(_upsample(p4, c3).add_(self.latlayer2_(c3)))
-        p2 = self.smooth3_(_upsample(p3, c2).add_(self.latlayer3_(c2)))
-        return torch.cat([p2, *(_upsample(level, p2) for level in (p3, p4, p5))], dim=1)
-
-
-class Head(nn.Module):
-    def __init__(self, inputs: int, hidden: int, maps: int) -> None:
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, hidden, 3, padding=1), nn.BatchNorm2d(hidden)
-        self.conv2 = nn.Conv2d(hidden, maps, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv2(self.bn1(self.conv1(x)).relu_())
-
-
-class PSENet(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        head = config.detection_head
-        self.backbone, self.fpn = ResNet(config.backbone), FPN(config.backbone.channels, head.in_channels // 4)
-        self.det_head = Head(head.in_channels, head.hidden_dim, head.num_classes)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.det_head(self.fpn(self.backbone(images)))

@@ -20,11 +20,14 @@ from psenet.datasets.loading.order import Draw
 from psenet.detection.samples import TrainingSamples, collate
 from psenet.detection.task import TextDetection
 from psenet.launcher.engine.batches import Part
+from psenet.launcher.engine.gradients import clear_gradients
+from psenet.launcher.engine.optimizer import MovingAverage, build_optimizer
 from psenet.launcher.engine.trainer import Trainer, build_model
 from psenet.launcher.runtime.link import Link
 from psenet.launcher.runtime.placement import Placement
 from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.models import ops
+from psenet.models.families import family_of
 from psenet.models.preprocess import normalise
 from psenet.models.pse.loss import pse_loss
 
@@ -55,17 +58,80 @@ def our_step(
         yield {"seconds": seconds / steps, "memory": _peak_bytes(settings)}
 
 
+def our_step_and_network(
+    settings: Settings, batch_size: int, crop: int, network: str, precision: str, steps: int
+) -> Iterator[Measures]:
+    """A whole step, and the network's forward and backward passes alone."""
+    config = settings.config(batch_size, crop, network, precision)
+    trainer, step = _our_trainer(settings, config)
+    images = normalise(paddle.to_tensor(_batch(config)["images"]))
+    head = config.model.detection_head
+    gradient = paddle.randn([batch_size, head.num_classes, crop // head.stride, crop // head.stride])
+    gradient /= gradient.size
+
+    def differentiate(_: int) -> None:
+        with ops.autocast(config.train_cfg.precision):
+            logits = trainer.model(images)
+        logits.backward(gradient)
+        clear_gradients(trainer.model.parameters())
+
+    while True:
+        yield {
+            "seconds": settings.seconds_each(lambda _: step(), range(steps)),
+            "network": settings.seconds_each(differentiate, range(steps)),
+            "memory": peak_memory(),
+        }
+
+
+def plain_step(settings: Settings, batch_size: int, crop: int, network: str) -> Iterator[Measures]:
+    """The network on Paddle's own kernels. Paddle has no such loss and no Muon, so the rest of the step is psenet's."""
+    config = settings.config(batch_size, crop, network)
+    options = config.train_cfg
+    task = TextDetection(config)
+    model = build_model(task, options.seed)
+    optimizer = build_optimizer(dict(model.named_parameters()), options)
+    average = MovingAverage(model, options.ema)
+    average.begin()
+
+    def train(batch: dict[str, Any]) -> None:
+        task.loss(model, batch)["loss"].backward()
+        optimizer.step(options.lr, 1)
+        model.clear_gradients()
+        average.step(0)
+
+    batches = [_our_tensors(_batch(config))]
+    while True:
+        yield {"seconds": settings.seconds_each(train, batches), "memory": peak_memory()}
+
+
+def processor(settings: Settings) -> Iterator[Measures]:
+    yield {"has_bfloat16": ops.has_fast_bfloat16()}
+
+
 def write_network(settings: Settings, batch_size: int, crop: int, network: str, folder: str) -> Iterator[Measures]:
-    """What PyTorch's copy is held to: the weights, the names of those that train, and a batch's logits in training."""
+    """What PyTorch's twin is held to: the weights, and a batch's logits and loss in training."""
     config = settings.config(batch_size, crop, network)
     model = build_model(TextDetection(config), config.train_cfg.seed)
-    np.savez(Path(folder, "weights.npz"), **{key: tensor.numpy() for key, tensor in model.state_dict().items()})
-    trained = [name for name, tensor in model.named_parameters() if not tensor.stop_gradient]
-    images = normalise(paddle.to_tensor(_batch(config)["images"]))
+    write_weights(model, Path(folder))
+    batch = _our_tensors(_batch(config))
+    images = normalise(batch["images"])
     with paddle.no_grad():
         logits = ops.tune(model, "cpu")(images)
-    np.savez(Path(folder, "check.npz"), trained=trained, images=images.numpy(), logits=logits.numpy())
-    yield {"has_bfloat16": ops.has_fast_bfloat16()}
+        loss = family_of(config.model).loss(logits, batch["masks"], config.model)["loss"]
+    targets = unpacked(batch["masks"].numpy())[:, : 1 + logits.shape[1]]
+    np.savez(Path(folder, "check.npz"), inputs=images.numpy(), targets=targets, logits=logits.numpy(), loss=loss.item())
+    yield from processor(settings)
+
+
+def write_weights(model: paddle.nn.Layer, folder: Path) -> None:
+    """In PyTorch's shapes, with the names of those that train."""
+    arrays = {key: tensor.numpy() for key, tensor in model.state_dict().items()}
+    for name, layer in model.named_sublayers():
+        if isinstance(layer, paddle.nn.Linear):
+            arrays[f"{name}.weight"] = arrays[f"{name}.weight"].T
+    np.savez(folder / "weights.npz", **arrays)
+    trained = [name for name, tensor in model.named_parameters() if not tensor.stop_gradient]
+    (folder / "trained.txt").write_text("\n".join(trained))
 
 
 def baseline_step(settings: Settings, batch_size: int, crop: int) -> Iterator[Measures]:
@@ -123,12 +189,12 @@ def _loss_rounds(settings: Settings, loss: Callable, tensors: Callable) -> Itera
 
 
 def _our_trainer(settings: Settings, config: Config) -> tuple[Trainer, Callable[[], object]]:
-    trainer = Trainer(TextDetection(config), config.train_cfg, _group(settings))
+    trainer = Trainer(TextDetection(config), config.train_cfg, one_rank(settings))
     batch = _our_tensors(_batch(config))
     return trainer, lambda: trainer.step([Part(batch, batch["names"])], 1, 0, config.train_cfg.lr)
 
 
-def _group(settings: Settings) -> ProcessGroup:
+def one_rank(settings: Settings) -> ProcessGroup:
     threads = settings.cores if settings.device == "cpu" else 1
     return ProcessGroup(Link(0, lambda message: None), Placement(settings.device, 1, 1, threads))
 
