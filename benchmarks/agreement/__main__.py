@@ -8,7 +8,8 @@ import traceback
 from benchmarks import agreement
 from psenet.launcher.runtime.placement import place
 
-_HEADER = "| Network | Loss | Gradient norm | Whole gradient | Plain | Tuned | Agrees |\n|---|---|---|---|---|---|---|"
+_COLUMNS = ("Network", "Loss", "Gradient norm", "Whole gradient", "Worst parameter", "Plain", "Tuned", "Agrees")
+_HEADER = f"| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}"
 
 
 def main() -> None:
@@ -32,7 +33,7 @@ def main() -> None:
                 result = compare(*NETWORKS[name])
         except Exception:  # the other networks still have something to tell
             traceback.print_exc()
-            print(f"| {name} | | | | | | no, it raised |", flush=True)
+            print(f"| {name} | | | | | | | no, it raised |", flush=True)
             failed.append(name)
             continue
         cells = [f"{getattr(result.found, key):.1e} ({limit:.1e})" for key, limit in vars(result.limit).items()]

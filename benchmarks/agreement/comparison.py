@@ -19,6 +19,8 @@ _NUDGE = 1e-6
 _MARGIN = 10
 #: Beyond this, a wrong gradient could pass for rounding.
 _WIDEST_LIMIT = 0.5
+#: A gradient under this share of the whole may be all rounding, like that of a bias before BatchNorm.
+_FAINT = 1e-3
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Difference:
     loss: float
     norm: float
     gradient: float
+    #: The largest such distance for one parameter, which the whole can hide.
+    parameter: float
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ def compare(build: Callable[[], nn.Layer], shape: Sequence[int]) -> Comparison:
         loss=1e-4 + _MARGIN * sensitivity.loss,
         norm=1e-3 + sensitivity.gradient,  # a single nudge may leave the norm alone by chance
         gradient=min(0.01 + _MARGIN * sensitivity.gradient, _WIDEST_LIMIT),
+        parameter=0.02 + _MARGIN * sensitivity.parameter,
     )
     ops.tune(model, "cpu")
     _step(model, inputs[::-1].copy())
@@ -92,9 +97,15 @@ def _step(model: nn.Layer, inputs: np.ndarray) -> Step:
 def _difference(step: Step, plain: Step) -> Difference:
     """A gradient that one side lacks counts as zeros."""
     names = step.gradients.keys() | plain.gradients.keys()
-    distance = math.hypot(*(_norm(step.gradients.get(name, 0) - plain.gradients.get(name, 0)) for name in names))
+    distances = {name: _norm(step.gradients.get(name, 0) - plain.gradients.get(name, 0)) for name in names}
     norm, plain_norm = (math.hypot(*map(_norm, one.gradients.values())) for one in (step, plain))
-    return Difference(abs(step.loss / plain.loss - 1), abs(norm / plain_norm - 1), distance / plain_norm)
+    sizes = {name: max(_norm(plain.gradients.get(name, 0)), _FAINT * plain_norm) for name in names}
+    return Difference(
+        loss=abs(step.loss / plain.loss - 1),
+        norm=abs(norm / plain_norm - 1),
+        gradient=math.hypot(*distances.values()) / plain_norm,
+        parameter=max(distances[name] / sizes[name] for name in names),
+    )
 
 
 def _norm(array: np.ndarray) -> float:

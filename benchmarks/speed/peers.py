@@ -84,7 +84,7 @@ def _matches(
     for threads in settings.threads:
         contenders = [_in_type(side, precision) for precision in types for side in (ours, theirs)]
         if plain:
-            contenders.append(replace(plain, environment={"OMP_NUM_THREADS": str(threads)}))
+            contenders.append(plain)
         results = alternate(settings, rounds, *contenders, threads=threads)
         plain_results = results.pop() if plain else None
         for precision, our_results, their_results in zip(types, results[::2], results[1::2], strict=True):

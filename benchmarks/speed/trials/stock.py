@@ -45,6 +45,7 @@ def our_step(settings: Settings, network: str, precision: str, steps: int) -> It
 
 
 def plain_step(settings: Settings, network: str) -> Iterator[Measures]:
+    paddle.base.core.set_num_threads(settings.cores)
     task = Classification(network)
     model = build_model(task, seed=0)
     optimizer = paddle.optimizer.Adam(STOCK_RATE, parameters=model.parameters())

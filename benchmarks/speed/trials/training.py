@@ -85,6 +85,7 @@ def our_step_and_network(
 
 def plain_step(settings: Settings, batch_size: int, crop: int, network: str) -> Iterator[Measures]:
     """The network on Paddle's own kernels. Paddle has no such loss and no Muon, so the rest of the step is psenet's."""
+    paddle.base.core.set_num_threads(settings.cores)
     config = settings.config(batch_size, crop, network)
     options = config.train_cfg
     task = TextDetection(config)
