@@ -18,6 +18,7 @@ import numpy as np
 import paddle
 
 from psenet.errors import ConfigError
+from psenet.launcher.engine import in_place
 from psenet.launcher.engine.in_place import dense_float32, suits, view
 from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.system.tensors import constant, sharing
@@ -117,7 +118,7 @@ class Gradients:
         """
         gradients = [dense_gradient(parameter) for parameter in self._parameters]
         if not self._buckets:
-            return self._group.read(paddle.concat([values, squared_norm(gradients)]))
+            return self._group.read(paddle.concat([values, squared_norm(gradients, self._group.threads)]))
         notes = [self._sent_too_early, *(gradient is not None for gradient in gradients), *self._proposed_turns()]
         message = paddle.concat([constant(np.array(notes, np.float32)), values])
         rest = [self._flatten(bucket, gradients) for bucket in self._buckets[len(self._sent) :]]
@@ -274,7 +275,10 @@ def _count(tensor: paddle.Tensor) -> int:
     return math.prod(tensor.shape)
 
 
-def squared_norm(tensors: Sequence[paddle.Tensor | None]) -> paddle.Tensor:
-    squares = [paddle._C_ops.squared_l2_norm(one) for one in tensors if one is not None]
+def squared_norm(tensors: Sequence[paddle.Tensor | None], threads: int = 1) -> paddle.Tensor:
+    present = [one for one in tensors if one is not None]
+    if paddle.get_device() == "cpu" and all(map(suits, present)):
+        return paddle.full([1], in_place.squared_norm(present, threads), "float64").astype("float32")
+    squares = [paddle._C_ops.squared_l2_norm(one) for one in present]
     squares = [one if one.dtype == paddle.float32 else one.astype("float32") for one in squares]
     return paddle.add_n(squares).reshape([1]) if squares else paddle.zeros([1])

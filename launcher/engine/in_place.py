@@ -1,24 +1,28 @@
-"""The optimizers' and the average's arithmetic on a CPU, in NumPy on the tensors' own memory.
+"""Arithmetic on the own memory of a CPU's tensors, shared out among threads.
 
-It runs a block at a time, so that all passes but the first find their values in the cache.
-Blocks begin at fixed places, so any number of threads rounds alike. A test holds each rule to Paddle's.
+One thread does all that concerns one tensor, so any number of threads rounds alike.
 """
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
+from typing import TypeVar
 
 import numpy as np
 import paddle
+from threadpoolctl import ThreadpoolController
 
-_BLOCK = 2**16
+Item = TypeVar("Item")
+
+#: So many values of a few arrays fit a core's own cache.
+_BLOCK = 2**15
+#: Small tensors are taken together until they have so many values.
+_BATCH = 2**18
 #: More would only wait for the memory and the GIL.
-_MOST_THREADS = 4
-_pool = cache(ThreadPoolExecutor)
-#: Paddle's defaults, rounded as its kernels round them.
-_BETA1, _BETA2, _EPSILON = float(np.float32(0.9)), float(np.float32(0.999)), 1e-8
+_MOST_THREADS = 8
+_pool = ThreadPoolExecutor(_MOST_THREADS - 1, "psenet-arithmetic")
 
 
 def suits(tensor: paddle.Tensor) -> bool:
@@ -37,76 +41,77 @@ def view(tensor: paddle.Tensor) -> np.ndarray:
 
 @lru_cache(maxsize=4096)
 def _floats_at(address: int, count: int) -> np.ndarray:
-    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+    return np.frombuffer(memoryview((ctypes.c_float * count).from_address(address)), np.float32)
 
 
-def apply(rule: Callable[..., None], groups: Iterable[Sequence[paddle.Tensor]], threads: int) -> None:
-    """Call `rule` on the views of each group of tensors. Only long arrays release the GIL enough to share out."""
-    groups, running = list(groups), []
-    for arrays in ([*map(view, tensors)] for tensors in groups):
-        if threads > 1 and len(arrays[0]) >= _BLOCK:
-            running.append(_pool(min(threads, _MOST_THREADS)).submit(rule, *arrays))
-        else:
-            rule(*arrays)
-    for job in running:
-        job.result()
+def share_out(work: Callable[[list[Item]], None], items: Sequence[Item], sizes: Sequence[int], threads: int) -> None:
+    """Call `work` on batches of the items, whose `sizes` count values. Each goes to the first thread that is free."""
+    batches = list(_batches(items, sizes))
+    pending = iter(batches)
+
+    @np.errstate(all="ignore")  # Paddle's kernels are silent too, and the trainer tells of what is not finite
+    def take_turns() -> None:
+        for batch in pending:
+            work(batch)
+
+    with _blas().limit(limits=1):  # its own threads would change the rounding
+        helpers = [_pool.submit(take_turns) for _ in range(min(threads, _MOST_THREADS, len(batches)) - 1)]
+        try:
+            take_turns()
+        finally:
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
 
 
-# The rules. The gradient counts `scale` times, and stays as it is.
+def _batches(items: Sequence[Item], sizes: Sequence[int]) -> Iterator[list[Item]]:
+    """Largest first, so that the threads end at about the same time."""
+    batch: list[Item] = []
+    size = 0
+    for number in sorted(range(len(items)), key=sizes.__getitem__, reverse=True):
+        batch.append(items[number])
+        size += sizes[number]
+        if size >= _BATCH:
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch
 
 
-def sgd(weights: np.ndarray, gradient: np.ndarray, *, rate: float, scale: float, decay: float) -> None:
-    for w, g, scratch in _blocks(weights, gradient):
-        w -= np.multiply(_regularised(g, scale, w, decay, scratch), rate, out=scratch)
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
-def momentum(*arrays: np.ndarray, rate: float, scale: float, decay: float, momentum: float) -> None:
-    """Of the weights, the gradient and the velocity."""
-    for w, g, velocity, scratch in _blocks(*arrays):
-        velocity *= momentum
-        velocity += _regularised(g, scale, w, decay, scratch)
-        w -= np.multiply(velocity, rate, out=scratch)
+def blocks(first: np.ndarray, second: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Pieces of two flat arrays, so that all passes over a piece but the first find it in the cache."""
+    if len(first) <= _BLOCK:
+        return [(first, second)]
+    return [(first[start : start + _BLOCK], second[start : start + _BLOCK]) for start in range(0, len(first), _BLOCK)]
 
 
-def adam(*arrays: np.ndarray, rate: float, scale: float, decay: float, decoupled: bool) -> None:
-    """Of the weights, the gradient, the two moments, and the powers of the two betas, which count the steps."""
-    *tensors, power1, power2 = arrays
-    correction = math.sqrt(1 - power2.item())
-    size, epsilon = rate * correction / (1 - power1.item()), _EPSILON * correction
-    for w, g, moment1, moment2, scratch in _blocks(*tensors):
-        if decay and not decoupled:
-            np.multiply(_regularised(g, scale, w, decay, scratch), 1 - _BETA1, out=scratch)
-        else:
-            np.multiply(g, scale * (1 - _BETA1), out=scratch)
-        moment1 *= _BETA1
-        moment1 += scratch
-        scratch *= scratch
-        scratch *= (1 - _BETA2) / (1 - _BETA1) ** 2
-        moment2 *= _BETA2
-        moment2 += scratch
-        np.add(np.sqrt(moment2, out=scratch), epsilon, out=scratch)
-        if decoupled and decay:
-            w *= 1 - rate * decay
-        w -= np.multiply(np.divide(moment1, scratch, out=scratch), size, out=scratch)
-    power1[0] *= _BETA1
-    power2[0] *= _BETA2
+def squared_norm(tensors: Sequence[paddle.Tensor], threads: int) -> float:
+    """Of tensors that `suits` accepts."""
+    arrays = [view(tensor) for tensor in tensors]
+    squares: list[float] = []
+
+    def add_squares(batch: list[np.ndarray]) -> None:
+        squares.extend([float(array.dot(array)) for array in batch])
+
+    share_out(add_squares, arrays, [len(array) for array in arrays], threads)
+    return math.fsum(squares)  # which is exact, and so the same in any order
 
 
-def approach(average: np.ndarray, weights: np.ndarray, share: float) -> None:
+def approach(averages: Sequence[paddle.Tensor], weights: Sequence[paddle.Tensor], share: float, threads: int) -> None:
     """By the difference, so that the average of a frozen weight stays that weight to the last bit."""
-    for a, w, scratch in _blocks(average, weights):
-        a += np.multiply(np.subtract(w, a, out=scratch), share, out=scratch)
 
+    def move(batch: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        for pair in batch:
+            for average, target in blocks(*pair):
+                change = target - average
+                change *= share
+                average += change
 
-def _blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
-    """Of each array, and of a scratch array, which is aligned as Paddle's are."""
-    count, room = len(arrays[0]), np.empty(min(len(arrays[0]), _BLOCK) + 16, np.float32)
-    scratch = room[-room.ctypes.data % 64 // 4 :][:_BLOCK]
-    for start in range(0, count, _BLOCK):
-        yield [*(array[start : start + _BLOCK] for array in arrays), scratch[: count - start]]
-
-
-def _regularised(gradient: np.ndarray, scale: float, weights: np.ndarray, decay: float, out: np.ndarray) -> np.ndarray:
-    if decay:
-        gradient = np.add(np.multiply(weights, decay / scale, out=out), gradient, out=out)
-    return gradient if scale == 1 else np.multiply(gradient, scale, out=out)
+    pairs = list(zip(map(view, averages), map(view, weights), strict=True))
+    share_out(move, pairs, [len(average) for average, _ in pairs], threads)

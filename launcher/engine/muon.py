@@ -6,9 +6,16 @@ Directions that the gradient hardly shows then learn as fast as the loudest, whi
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import paddle
+
+from psenet.launcher.engine import in_place
+
+#: A tensor, or a NumPy array. NumPy's products are the faster on a CPU, where it computes half of a symmetric one.
+Values = Any
 
 _MOMENTUM = 0.9
 #: A step changes a matrix by this many times the learning rate, as a share of its first norm.
@@ -29,29 +36,52 @@ def suits(parameter: paddle.Tensor) -> bool:
 class Matrices:
     """Updates parameters that `suits` accepts."""
 
-    def __init__(self, parameters: Mapping[str, paddle.Tensor], decay: float) -> None:
+    def __init__(self, parameters: Mapping[str, paddle.Tensor], decay: float, threads: int, fast_cpu: bool) -> None:
         self._parameters = parameters
         self._decay = decay
+        self._threads = threads
+        self._fast_cpu = fast_cpu
         #: From a parameter's first update on: its velocity, and the norm that it had then.
         self._slots: dict[str, paddle.Tensor] = {}
 
     @paddle.no_grad()
     def step(self, learning_rate: float, scale: float) -> None:
-        for name, weights in self._parameters.items():
-            if weights.grad is None or weights.stop_gradient:
-                continue
-            if f"{name}/muon_norm" not in self._slots:
-                self._slots[f"{name}/muon_velocity"] = paddle.zeros_like(weights)
-                self._slots[f"{name}/muon_norm"] = _norm(weights).reshape([1])
-            velocity = self._slots[f"{name}/muon_velocity"]
-            norm = self._slots[f"{name}/muon_norm"]
-            gradient = weights.grad.astype("float32") * scale
+        updates = [
+            (weights, weights.grad, *self._slots_of(name))
+            for name, weights in self._parameters.items()
+            if weights.grad is not None and not weights.stop_gradient
+        ]
+        if self._fast_cpu and all(in_place.suits(weights) for weights, *_ in updates):
+            sizes = [math.prod(weights.shape) for weights, *_ in updates]
+            in_place.share_out(partial(self._step_in_place, learning_rate, scale), updates, sizes, self._threads)
+            return
+        for weights, gradient, velocity, norm in updates:
+            gradient = gradient.astype("float32") * scale
             velocity.scale_(_MOMENTUM).add_(gradient)
-            ahead = (velocity * _MOMENTUM).add_(gradient).reshape([len(weights), -1])  # Nesterov's
-            size = norm * (learning_rate * RELATIVE_RATE / math.sqrt(min(ahead.shape)))
             if self._decay:
                 weights.scale_(1 - learning_rate * self._decay)
-            weights.subtract_(orthogonalised(ahead, size).reshape(weights.shape))
+            with _without_tf32():
+                weights.subtract_(
+                    _change(velocity, gradient, norm * learning_rate, len(weights)).reshape(weights.shape)
+                )
+
+    def _step_in_place(self, learning_rate: float, scale: float, updates: list[tuple[paddle.Tensor, ...]]) -> None:
+        for update in updates:
+            tensors = [in_place.dense_float32(tensor) for tensor in update]
+            weights, gradient, velocity, norm = map(in_place.view, tensors)
+            if scale != 1:
+                gradient = gradient * scale
+            velocity *= _MOMENTUM
+            velocity += gradient
+            if self._decay:
+                weights *= 1 - learning_rate * self._decay
+            weights -= _change(velocity, gradient, norm * learning_rate, len(tensors[0])).ravel()
+
+    def _slots_of(self, name: str) -> tuple[paddle.Tensor, paddle.Tensor]:
+        if f"{name}/muon_norm" not in self._slots:
+            self._slots[f"{name}/muon_velocity"] = paddle.zeros_like(self._parameters[name])
+            self._slots[f"{name}/muon_norm"] = _norm(self._parameters[name]).reshape([1])
+        return self._slots[f"{name}/muon_velocity"], self._slots[f"{name}/muon_norm"]
 
     def state_dict(self) -> dict[str, paddle.Tensor]:
         return self._slots
@@ -78,27 +108,46 @@ def _without_tf32() -> Iterator[None]:
         core.set_cublas_switch(was_allowed)
 
 
-@_without_tf32()
-def orthogonalised(matrix: paddle.Tensor, size: paddle.Tensor) -> paddle.Tensor:
+def _change(velocity: Values, gradient: Values, size: Values, rows: int) -> Values:
+    """A matrix. `size` is the weights' first norm times the learning rate."""
+    ahead = velocity * _MOMENTUM  # Nesterov's
+    ahead += gradient
+    ahead = ahead.reshape([rows, -1])
+    return orthogonalised(ahead, size * (RELATIVE_RATE / math.sqrt(min(ahead.shape))))
+
+
+def orthogonalised(matrix: Values, size: Values) -> Values:
     """The matrix with each singular value brought to about `size`, unless it is under a hundredth of the largest.
 
-    Newton and Schulz's iteration runs on the small Gram matrix, so the large one is multiplied only twice.
+    Newton and Schulz's iteration runs on the small Gram matrix, so the large one is multiplied only twice. Each round
+    turns by a quadratic of the Gram matrix. With its square completed, that is a symmetric product too.
     """
     wide = matrix.shape[0] <= matrix.shape[1]
-    gram = paddle.matmul(matrix, matrix, transpose_x=not wide, transpose_y=wide)
+    gram = _gram(matrix if wide else matrix.T)
     trace = gram.diagonal().sum() + 1e-30  # keeps the squares of a faint gradient in range
-    gram = gram / trace
+    gram /= trace
     bound = _norm(gram) + 1e-30  # of the largest eigenvalue
-    gram, identity = gram / bound, paddle.eye(len(gram))
-    factor = identity * (size / (trace.sqrt() * bound.sqrt()))
+    gram /= bound
+
     first, third, fifth = _COEFFICIENTS
+    shift = third / (2 * fifth)
+    identity = np.eye(len(gram), dtype=gram.dtype) if isinstance(gram, np.ndarray) else paddle.eye(len(gram))
+    inner = identity * shift
+    outer = identity * (first - fifth * shift**2)
+    factor = None
     for left in reversed(range(_ROUNDS)):
-        turn = paddle.addmm(gram, gram, gram, beta=third, alpha=fifth).add_(identity * first)
-        factor = turn @ factor
+        turn = _gram(gram + inner)
+        turn *= fifth
+        turn += outer
+        factor = turn * (size / (trace**0.5 * bound**0.5)) if factor is None else turn @ factor
         if left:
             gram = turn @ gram @ turn
     return factor @ matrix if wide else matrix @ factor
 
 
-def _norm(tensor: paddle.Tensor) -> paddle.Tensor:
-    return tensor.square().sum().sqrt()
+def _gram(rows: Values) -> Values:
+    return rows @ rows.T if isinstance(rows, np.ndarray) else paddle.matmul(rows, rows, transpose_y=True)
+
+
+def _norm(values: Values) -> Values:
+    return (values * values).sum() ** 0.5

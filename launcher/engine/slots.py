@@ -28,17 +28,21 @@ class Slots:
         """Make all slots of the parameters that these keys name, as their first update would. Returns `tensors`."""
         optimizer = self._optimizer
         wanted = {key.rpartition("/")[0] for key in keys}
-        optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)  # Paddle 2.6 has none yet
-        block = paddle.static.default_main_program().global_block()
         for group in _groups(optimizer):
             members = [parameter for parameter in group["params"] if self._names[parameter.name] in wanted]
-            optimizer._create_accumulators(block, group | {"params": members} if _has_groups(optimizer) else members)
+            make_slots(optimizer, group | {"params": members} if _has_groups(optimizer) else members)
         return self.tensors()
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         for key, tensor in self.make(saved).items():
             if key in saved:
                 assign(tensor, saved[key])
+
+
+def make_slots(optimizer: paddle.optimizer.Optimizer, parameters: list[paddle.Tensor] | dict) -> None:
+    """Those that these parameters, or this group's, still lack."""
+    optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)  # Paddle 2.6 has none yet
+    optimizer._create_accumulators(paddle.static.default_main_program().global_block(), parameters)
 
 
 def parameters_of(optimizer: paddle.optimizer.Optimizer) -> list[paddle.Tensor]:

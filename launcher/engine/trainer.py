@@ -32,12 +32,19 @@ _log = logging.getLogger(__name__)
 
 class Trainer:
     def __init__(
-        self, task: Task, options: TrainConfig, group: ProcessGroup, noun: str = "samples", shards: int | None = None
+        self,
+        task: Task,
+        options: TrainConfig,
+        group: ProcessGroup,
+        noun: str = "samples",
+        shards: int | None = None,
+        fast_cpu: bool = True,
     ) -> None:
         self._task = task
         self._options = options
         self._group = group
         self._noun = noun
+        self._fast_cpu = fast_cpu
         self.model = build_model(task, options.seed)
         if options.freeze_bn:
             freeze_batch_norm(self.model)
@@ -53,7 +60,7 @@ class Trainer:
         self._shards = Shards(shards, options.seed, task, self.model, parameters, group) if shards else None
         self._exchange = Exchange(parameters, group, may_overlap=True)
         self._scaler = LossScaler() if options.precision == "float16" else None
-        self._average = MovingAverage(self.model, options.ema, group.threads) if options.ema else None
+        self._average = MovingAverage(self.model, options.ema, group.threads, fast_cpu) if options.ema else None
         self._keys: list[str] | None = None
 
     def states(self) -> dict[str, Any]:
@@ -132,7 +139,7 @@ class Trainer:
         parameters = dict(self.model.named_parameters())
         own = self._task.build_optimizer(self.model, self._options.lr)
         if own is None:
-            return build_optimizer(parameters, self._options, self._group.threads)
+            return build_optimizer(parameters, self._options, self._group.threads, self._fast_cpu)
         if not isinstance(own, paddle.optimizer.Optimizer) or isinstance(own, paddle.optimizer.LBFGS):
             raise ConfigError(
                 f"build_optimizer returned a {type(own).__name__} that cannot be used. Return one of "
@@ -143,7 +150,7 @@ class Trainer:
         known = set(map(id, parameters.values()))
         extra = [parameter for parameter in parameters_of(own) if id(parameter) not in known]
         self._extra = {f"parameter {number}": parameter for number, parameter in enumerate(extra)}
-        return Optimizer(own, parameters | self._extra)
+        return Optimizer(own, parameters | self._extra, self._group.threads, self._fast_cpu)
 
     def _add_up(self, parts: Sequence[Part], share: float, step: int, scale: float) -> list[float]:
         """Leaves the whole batch's gradients. Returns its means, and then the gradients' squared norm."""

@@ -13,19 +13,21 @@ def parameter(values):
     return paddle.base.framework.EagerParamBase.from_tensor(paddle.to_tensor(values, "float32"))
 
 
+@pytest.mark.parametrize("convert", [np.asarray, paddle.to_tensor])
 @pytest.mark.parametrize("seed", range(6))
-def test_singular_values_become_about_equal_and_directions_stay(seed):
+def test_singular_values_become_about_equal_and_directions_stay(seed, convert):
     rng = np.random.default_rng(seed)
     left, _, right = np.linalg.svd(rng.normal(size=rng.integers(32, 90, 2)), full_matrices=False)
     matrix = left * np.geomspace(1, 0.05, len(right)) @ right * 10.0 ** rng.integers(-9, 5)
-    found = muon.orthogonalised(paddle.to_tensor(matrix, "float32"), paddle.to_tensor([3.0])).numpy()
+    found = np.array(muon.orthogonalised(convert(matrix, "float32"), convert([3.0], "float32")))
     inner = left.T @ found @ right.T / 3
     np.testing.assert_allclose(np.diag(inner), 1, atol=0.35)
     np.testing.assert_allclose(inner - np.diag(np.diag(inner)), 0, atol=0.01)
 
 
-def test_a_gradient_of_zero_moves_nothing():
-    assert not muon.orthogonalised(paddle.zeros([32, 40]), paddle.to_tensor([1.0])).numpy().any()
+@pytest.mark.parametrize("convert", [np.asarray, paddle.to_tensor])
+def test_a_gradient_of_zero_moves_nothing(convert):
+    assert not muon.orthogonalised(convert(np.zeros((32, 40)), "float32"), convert([1.0], "float32")).any()
 
 
 def test_filters_move_by_a_share_of_their_norm_and_the_rest_as_with_adam():
@@ -50,11 +52,11 @@ def test_tf32_is_off_for_muons_products_and_for_nothing_else(monkeypatch, reques
     request.addfinalizer(partial(paddle.base.core.set_cublas_switch, allows_tf32()))
     paddle.base.core.set_cublas_switch(True)  # as Paddle 2.6 has it
     seen = []
-    for owner, name in ((paddle, "matmul"), (paddle, "addmm"), (paddle.Tensor, "__matmul__")):
+    for owner, name in ((paddle, "matmul"), (paddle.Tensor, "__matmul__")):
         product = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, f=product, **k: seen.append(allows_tf32()) or f(*a, **k))
     weights = parameter(np.eye(32))
     weights.sum().backward()
-    build_optimizer({"weights": weights}, TrainConfig(epoch=1, optimizer="Muon")).step(0.01, 1)
+    build_optimizer({"weights": weights}, TrainConfig(epoch=1, optimizer="Muon"), fast_cpu=False).step(0.01, 1)
     assert set(seen) == {False}
     assert allows_tf32()

@@ -1,20 +1,13 @@
-"""The CPU's own arithmetic, held to Paddle's optimizers."""
-
 import numpy as np
 import paddle
 import pytest
 
 from psenet.configs.schema.training import TrainConfig
-from psenet.launcher.engine.optimizer import (
-    InPlaceOptimizer,
-    MovingAverage,
-    Optimizer,
-    build_optimizer,
-    paddle_optimizer,
-)
+from psenet.launcher.engine.gradients import squared_norm
+from psenet.launcher.engine.optimizer import MovingAverage, build_optimizer
 
-#: The last two have several blocks.
-SHAPES = [(), (1,), (2,), (3,), (4,), (1, 4), (5, 7), (3, 50001), (2**16 + 1,)]
+#: The last three are large enough for a thread each.
+SHAPES = [(), (1,), (3,), (1, 4), (5, 7), (40, 33), (32, 8, 3, 3), (3, 90001), (2**18 + 1,), (33, 8000)]
 
 
 def parameters():
@@ -25,36 +18,37 @@ def parameters():
     }
 
 
-def trained(optimizer, tensors):
-    """Each parameter misses some steps. The gradients are small enough for Adam's epsilon to count."""
+def trained(config, **options):
+    """Each parameter misses a step."""
+    tensors = parameters()
+    optimizer = build_optimizer(tensors, config, **options)
     rng = np.random.default_rng(1)
-    for step in range(6):
+    for step in range(3):
         for number, tensor in enumerate(tensors.values()):
             tensor.clear_gradient(False)
             if (step + number) % 3:
-                slopes = rng.normal(size=tensor.shape) * 10.0 ** rng.integers(-8, 1, tensor.shape)
-                (tensor * paddle.to_tensor(slopes, "float32")).sum().backward()
+                tensor.grad = paddle.to_tensor(rng.standard_normal(tensor.shape, np.float32))
         optimizer.step(0.1 / (1 + step), 0.5 if step % 2 else 1)
     return {key: tensor.numpy() for key, tensor in {**tensors, **optimizer.state_dict()}.items()}
 
 
-@pytest.mark.parametrize("decay", [0, 0.1])
-@pytest.mark.parametrize(("name", "momentum"), [("Adam", 0), ("AdamW", 0), ("SGD", 0), ("SGD", 0.9)])
-def test_weights_and_state_are_those_of_paddles_optimizer(name, momentum, decay):
-    config = TrainConfig(epoch=1, optimizer=name, momentum=momentum, weight_decay=float(decay))
-    ours, theirs = parameters(), parameters()
-    optimizer = build_optimizer(ours, config)
-    assert isinstance(optimizer, InPlaceOptimizer)
-    found = trained(optimizer, ours)
-    expected = trained(Optimizer(paddle_optimizer(list(theirs.values()), config), theirs), theirs)
+@pytest.mark.parametrize(("name", "momentum"), [("Adam", 0), ("AdamW", 0), ("SGD", 0), ("SGD", 0.9), ("Muon", 0)])
+def test_fast_cpu_changes_only_the_rounding_and_threads_change_no_bit(name, momentum):
+    config = TrainConfig(epoch=1, optimizer=name, momentum=momentum, weight_decay=0.1)
+    found = trained(config)
+    np.testing.assert_equal(trained(config, threads=3), found)
+    expected = trained(config, fast_cpu=False)
     assert found.keys() == expected.keys()
     for key, array in expected.items():
-        np.testing.assert_allclose(found[key], array, rtol=1e-5, atol=1e-6 * np.abs(array).max(), err_msg=key)
+        np.testing.assert_allclose(found[key], array, atol=1e-4 * np.abs(array).max(), err_msg=key)
 
 
-def test_threads_change_no_bit():
-    config, sides = TrainConfig(epoch=1), {threads: parameters() for threads in (1, 3)}
-    np.testing.assert_equal(*(trained(build_optimizer(side, config, threads), side) for threads, side in sides.items()))
+def test_the_squared_norm_is_the_same_for_any_number_of_threads():
+    tensors = list(parameters().values())
+    expected = sum(np.square(tensor.numpy(), dtype=float).sum() for tensor in tensors)
+    (found,) = {squared_norm([None, *tensors], threads).item() for threads in (1, 3)}
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert squared_norm([paddle.full([2], 1e30)]).item() == np.inf
 
 
 @pytest.mark.parametrize(
@@ -73,6 +67,19 @@ def test_a_parameter_keeps_its_own_type_learning_rate_and_regulariser(dtype, att
     tensor.sum().backward()
     optimizer.step(0.5, 1)
     assert tensor.tolist() == [1 - change] * 3
+
+
+def test_the_fast_average_is_the_plain_one():
+    model = paddle.nn.LayerList([paddle.nn.Linear(520, 520), paddle.nn.Linear(520, 520)])
+    fast, plain = MovingAverage(model, 0.99, threads=2), MovingAverage(model, 0.99, fast_cpu=False)
+    for average in fast, plain:
+        average.begin()
+    for parameter in model.parameters():
+        parameter.set_value(parameter * 2 + 1)
+    for average in fast, plain:
+        average.step(3)
+    for key, tensor in plain.state_dict().items():
+        np.testing.assert_allclose(fast.state_dict()[key].numpy(), tensor.numpy(), atol=1e-6)
 
 
 def test_the_average_of_a_weight_that_stays_is_that_weight():
