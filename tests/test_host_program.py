@@ -1,6 +1,8 @@
 """What psenet does to the program that imports it. Each test needs a process in which nothing is imported yet."""
 
 import json
+import platform
+import sys
 
 import pytest
 
@@ -55,6 +57,23 @@ signal.raise_signal(signal.SIGTERM)
 @linux_only
 def test_its_signal_handlers_outlast_a_detector_that_another_thread_builds(python):
     assert python("-c", IN_A_THREAD).finish() == "handled\n"
+
+
+WAITING = """
+import ctypes, os, sys, psenet
+del os.environ["OMP_WAIT_POLICY"], os.environ["KMP_BLOCKTIME"]
+{before}
+psenet.Detector("builtin")
+print("waits", ctypes.CDLL(sys.modules["paddle"].base.libpaddle.__file__).kmp_get_blocktime())
+"""
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="looks for Intel's OpenMP")
+@pytest.mark.parametrize(
+    ("before", "milliseconds"), [("", 0), ("os.environ['KMP_BLOCKTIME'] = '7'", 7), ("import paddle", 200)]
+)
+def test_threads_do_not_spin_unless_that_is_the_programs_choice(python, before, milliseconds):
+    assert f"waits {milliseconds}\n" in python("-c", WAITING.format(before=before)).finish()
 
 
 TELEMETRY = """

@@ -17,6 +17,7 @@ from psenet.detection.inference.loading import Model, load_model
 from psenet.detection.inference.pages import Page, read_page
 from psenet.detection.inference.predictor import Network, Predictor, ShortSize, check_short_size
 from psenet.errors import ConfigError, DataError
+from psenet.launcher.runtime.environment import use_threads
 from psenet.models.families import family_of
 from psenet.models.postprocess import Detection
 
@@ -121,8 +122,8 @@ def _open_as_guest(model: Model, device: str) -> Network:
         return model.runtime.open(placement)
     import paddle
 
-    if not host_has_paddle:  # else the number of threads is the host's choice
-        paddle.base.core.set_num_threads(placement.threads)
+    if not host_has_paddle:  # else the threads are the host's choice
+        use_threads(placement.threads)
     chosen = paddle.get_device() if paddle.get_device().startswith(placement.device) else placement.device
     with _paddle_on(chosen):
         placement.accelerator.check()

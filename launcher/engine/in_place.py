@@ -51,10 +51,11 @@ def share_out(work: Callable[[list[Item]], None], items: Sequence[Item], sizes: 
 
     @np.errstate(all="ignore")  # Paddle's kernels are silent too, and the trainer tells of what is not finite
     def take_turns() -> None:
-        for batch in pending:
-            work(batch)
+        with _blas().limit(limits=1):  # some builds keep this setting for each thread
+            for batch in pending:
+                work(batch)
 
-    with _blas().limit(limits=1):  # its own threads would change the rounding
+    with _blas().limit(limits=1):  # NumPy's own threads would change the rounding
         helpers = [_pool.submit(take_turns) for _ in range(min(threads, _MOST_THREADS, len(batches)) - 1)]
         try:
             take_turns()

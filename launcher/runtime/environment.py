@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import psutil
+from threadpoolctl import ThreadpoolController
 
 from psenet.errors import InputError
 from psenet.launcher.runtime import preload  # noqa: F401
@@ -31,6 +32,8 @@ _GLOG_PREFIX = re.compile(r"^[WE]\d{4} [^]]*] ")
 #: Every start prints the versions of the device and its libraries as warnings.
 _VERSION_NOTE = re.compile(r"Please NOTE|device: \d+, cuDNN Version")
 _QUIET = "ignore:No ccache found,ignore:resource_tracker,ignore:You are using GPU version Paddle"
+#: By any of these a user says how OpenMP's threads wait.
+_WAITING_VARIABLES = {"KMP_BLOCKTIME", "KMP_LIBRARY", "OMP_WAIT_POLICY"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 #: Windows' PF_AVX2_INSTRUCTIONS_AVAILABLE.
 _AVX2 = 40
@@ -46,7 +49,7 @@ def paddle_settings() -> dict[str, str]:
         defaults["MKL_DEBUG_CPU_TYPE"] = "5"
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
         "PYTHONWARNINGS": ",".join(filter(None, (os.environ.get("PYTHONWARNINGS"), _QUIET))),
-        # Paddle prints a warning for any other value. `use_device` sets the real number.
+        # Paddle prints a warning for any other value. `use_threads` sets the real number.
         "OMP_NUM_THREADS": "1",
     }
 
@@ -62,6 +65,18 @@ def _is_amd_with_avx2() -> bool:
 def paddle_version() -> str:
     import_paddle()
     return str(sys.modules["paddle"].__version__)
+
+
+def use_threads(count: int) -> None:
+    """Have Paddle compute with so many threads, which sleep between jobs.
+
+    MKL and oneDNN both run on Intel's OpenMP, whose threads would spin for 0.2 s. On a busy machine that takes the core
+    from the very thread that they wait for. The wheel also has GNU's OpenMP, but nothing runs on it.
+    """
+    if _WAITING_VARIABLES.isdisjoint(os.environ):
+        for runtime in ThreadpoolController().select(prefix="libiomp").lib_controllers:
+            runtime.dynlib.kmp_set_defaults(b"KMP_BLOCKTIME=0")
+    sys.modules["paddle"].base.core.set_num_threads(count)
 
 
 def keep_freed_memory() -> None:

@@ -11,6 +11,7 @@ from psenet.launcher.runtime.cluster import ONE_MACHINE, Cluster
 from psenet.launcher.runtime.environment import (
     import_paddle,
     requested_threads,
+    use_threads,
 )
 from psenet.launcher.runtime.slurm_devices import own_devices
 from psenet.system import opencv
@@ -51,10 +52,8 @@ class Placement:
     def activate(self, local_rank: int = 0) -> None:
         """Make this process compute as one of the node's ranks."""
         import_paddle()
-        import paddle
-
         self.accelerator.activate(self.indices[local_rank] if self.indices else 0)
-        paddle.base.core.set_num_threads(self.threads)
+        use_threads(self.threads)
         opencv.set_threads(0)  # loading has workers of its own
 
     def own_share(self) -> str:

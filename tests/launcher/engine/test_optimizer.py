@@ -1,6 +1,7 @@
 import numpy as np
 import paddle
 import pytest
+from threadpoolctl import threadpool_limits
 
 from psenet.configs.schema.training import TrainConfig
 from psenet.launcher.engine.gradients import squared_norm
@@ -36,7 +37,8 @@ def trained(config, **options):
 def test_fast_cpu_changes_only_the_rounding_and_threads_change_no_bit(name, momentum):
     config = TrainConfig(epoch=1, optimizer=name, momentum=momentum, weight_decay=0.1)
     found = trained(config)
-    np.testing.assert_equal(trained(config, threads=3), found)
+    with threadpool_limits(2, "blas"):
+        np.testing.assert_equal(trained(config, threads=3), found)
     expected = trained(config, fast_cpu=False)
     assert found.keys() == expected.keys()
     for key, array in expected.items():
