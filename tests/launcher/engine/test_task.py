@@ -140,7 +140,7 @@ def test_uneven_shares_on_three_ranks_train_and_validate_as_one_rank_does(tmp_pa
 
 
 def test_the_best_weights_are_those_of_the_lowest_error_and_paddle_loads_them():
-    said = train_here("run", "train_cfg.epoch=6", "train_cfg.lr=0.3", config=config())
+    said = train_here("run", "train_cfg.epoch=6", "train_cfg.lr=0.3", config=config(batch_norm=False))
     errors, best = column("run", "error", "eval"), json.loads(Path("run/best.json").read_text())
     assert len(set(errors)) > 1
     assert (best["metric"], best["value"]) == ("-error", min(errors))
