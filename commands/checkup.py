@@ -105,9 +105,9 @@ def _paddle(visible: dict[str, int]) -> Iterator[Finding]:
 
 def _cpu_kernels() -> Finding:
     from psenet.models.ops import has_fast_bfloat16
-    from psenet.models.ops.cpu import onednn
+    from psenet.models.ops.cpu import library
 
-    if version := onednn.version():
+    if version := library.version():
         return Finding("ok", "CPU kernels", f"oneDNN {version}, in float32{' and bfloat16' * has_fast_bfloat16()}")
     remedy = "A CPU is several times as fast with the wheel for x86-64 Linux, in WSL 2 too, or with an ONNX export."
     return Finding(

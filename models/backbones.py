@@ -15,7 +15,7 @@ from paddle.nn.initializer.lazy_init import lazy_init_helper
 from psenet.configs.schema import STAGE_CHANNELS, BackboneConfig
 from psenet.errors import ConfigError
 from psenet.models.ops.batch_norm import freeze
-from psenet.models.ops.layers import Conv, ConvBlock, FoldableNorm, MaxPool, ReLU, composite
+from psenet.models.ops.layers import Conv, ConvBlock, FoldableNorm, MaxPool, ReLU
 from psenet.system.user_code import check_arguments, describe_exception, import_subclass
 
 _STRIDES = (4, 8, 16, 32)
@@ -30,7 +30,6 @@ def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Layer:
     return nn.Sequential(Conv(inputs, outputs, 1, stride), FoldableNorm(outputs))
 
 
-@composite
 class BasicBlock(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -44,7 +43,6 @@ class BasicBlock(nn.Layer):
         return self.relu(self.bn2(self.conv2(y)), plus=self.downsample(x))
 
 
-@composite
 class Bottleneck(nn.Layer):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -74,7 +72,6 @@ _RESNETS = {
 }
 
 
-@composite
 class ResNet(nn.Layer):
     """A ResNet whose stem is three 3x3 convolutions (`deep`) or one 7x7 (`classic`)."""
 
@@ -110,7 +107,6 @@ class ResNet(nn.Layer):
         return [c2, c3, c4, self.layer4(c4)]
 
 
-@composite
 class Tiny(nn.Layer):
     """Nine plain convolutions: enough to learn generated text on a CPU in a minute or two."""
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import paddle
 from paddle import nn
 
-from psenet.models.ops.layers import ConvBlock, Upsample, composite
+from psenet.models.ops.layers import ConvBlock, Upsample
 
 
-@composite
 class FPN(nn.Layer):
     """Maps the backbone's stages to four levels of `width` channels, at the same sizes, finest first."""
 

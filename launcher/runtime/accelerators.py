@@ -134,9 +134,9 @@ class Cpu(Accelerator):
     backend, is_host = "gloo", True
 
     def precisions(self) -> tuple[str, ...]:
-        from psenet.models.ops.cpu import onednn
+        from psenet.models.ops.cpu import library
 
-        return ("bfloat16",) if onednn.version() else ()
+        return ("bfloat16",) if library.version() else ()
 
     def fastest_precision(self) -> str | None:
         return next((precision for precision in self.precisions() if not self.emulates(precision)), None)

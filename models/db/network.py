@@ -8,14 +8,13 @@ from paddle import nn
 from psenet.configs.schema import HeadConfig, ModelConfig
 from psenet.models.backbones import build_backbone
 from psenet.models.fpn import FPN
-from psenet.models.ops.layers import FoldableNorm, PyramidConv, ReLU, TransposedConv, composite
+from psenet.models.ops.layers import FoldableNorm, PyramidConv, ReLU, TransposedConv
 
 #: The logit of a pixel where no feature fires. From 0, a short run learns to mark text by switching them all off, and
 #: its scores then stay near one half.
 _BACKGROUND = -2.0
 
 
-@composite
 class Branch(nn.Layer):
     """Maps four levels, finest first, to one map of logits with four times the height and width of the finest."""
 
@@ -34,7 +33,6 @@ class Branch(nn.Layer):
         return self.conv3(self.relu(self.bn2(self.conv2(x))))
 
 
-@composite
 class DBNet(nn.Layer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -1,24 +1,11 @@
-"""The building blocks that backbones, necks and heads share. `tune` and `fold_batch_norm` know these classes."""
+"""The building blocks that backbones, necks and heads share. They are ordinary Paddle layers."""
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import paddle
 from paddle import nn
 from paddle.nn import functional as F
-
-_Class = TypeVar("_Class", bound=type)
-COMPOSITES: set[type] = set()
-
-
-def composite(kind: _Class) -> _Class:
-    """Marks a layer whose `forward` does nothing with a map but hand it to a sublayer, or add another with `+`.
-
-    `tune` can then run all of it in the device's own layout. A subclass needs its own mark.
-    """
-    COMPOSITES.add(kind)
-    return kind
 
 
 class Conv(nn.Conv2D):
@@ -67,7 +54,7 @@ class FoldableNorm(nn.BatchNorm2D):
 
 
 class ReLU(nn.Layer):
-    """ReLU of `x`, or of a sum. A fast form joins it to the convolution that gave `x`, so nothing else may read `x`."""
+    """ReLU of `x`, or of a sum."""
 
     def forward(self, x: paddle.Tensor, plus: paddle.Tensor | None = None) -> paddle.Tensor:
         return F.relu(x if plus is None else x + plus)
@@ -98,7 +85,6 @@ class PixelShuffle(nn.Layer):
         return F.pixel_shuffle(x, self.factor)
 
 
-@composite
 class ConvBlock(nn.Layer):
     """Convolution, BatchNorm, ReLU."""
 

@@ -8,10 +8,9 @@ from paddle import nn
 from psenet.configs.schema import ModelConfig
 from psenet.models.backbones import build_backbone
 from psenet.models.fpn import FPN
-from psenet.models.ops.layers import Conv, FoldableNorm, PixelShuffle, PyramidConv, ReLU, composite
+from psenet.models.ops.layers import Conv, FoldableNorm, PixelShuffle, PyramidConv, ReLU
 
 
-@composite
 class Head(nn.Layer):
     def __init__(self, inputs: int, hidden: int, maps: int, stride: int = 4) -> None:
         super().__init__()
@@ -25,7 +24,6 @@ class Head(nn.Layer):
         return self.spread(self.conv2(self.relu(self.bn1(self.conv1(levels)))))
 
 
-@composite
 class PSENet(nn.Layer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -109,6 +109,12 @@ def empty(shape: Sequence[int], dtype: np.dtype = FLOAT32) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -ctypes.addressof(c_char.from_buffer(memory.data)) % _ALIGNMENT)
 
 
+def is_from_empty(array: np.ndarray) -> bool:
+    """Whether it fills memory that `empty` has given."""
+    memory = array.base
+    return isinstance(memory, np.ndarray) and memory.dtype == BYTE and memory.size == array.nbytes + _ALIGNMENT
+
+
 def empty_map(shape: Sequence[int], dtype: np.dtype = FLOAT32) -> np.ndarray:
     batch, channels, height, width = shape
     return empty((batch, height, width, channels), dtype).transpose(0, 3, 1, 2)
@@ -243,7 +249,7 @@ class _Slots:
         self.stream = create("stream", "stream_create", engine, _IN_ORDER)
         self.memories = [create("memory", "memory_create", layout, engine, None) for layout in layouts.values()]
         pairs = zip(layouts, self.memories, strict=True)
-        self.arguments = (_Argument * len(layouts))(*((_ARGUMENTS[name], memory) for name, memory in pairs))
+        self.arguments = (_Argument * len(layouts))(*(_Argument(_ARGUMENTS[name], memory) for name, memory in pairs))
 
 
 class Primitive:

@@ -1,283 +1,84 @@
-"""The oneDNN library in Paddle's wheel, called through its C API on NumPy arrays.
+"""oneDNN's primitives, as functions of NumPy arrays."""
 
-A primitive is described by the shapes, types and strides of the very arrays that it then runs on, so it cannot reach
-outside them. Maps are (N, C, H, W) views of channels-last memory. The constants are those of `dnnl_types.h`, which
-hold for every version 3.
-"""
-
-import contextlib
-import ctypes
-import math
-import sys
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_char, c_float, c_int, c_int64, c_size_t, c_void_p
-from functools import cache, lru_cache
-from pathlib import Path
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
+from ctypes import Array, c_float
 from typing import Any, NamedTuple
 
 import numpy as np
-import paddle
 
-#: NumPy has no bfloat16, so its bits lie in uint16, as they do in Paddle's arrays.
-FLOAT32, BFLOAT16, _BYTE = np.dtype(np.float32), np.dtype(np.uint16), np.dtype(np.uint8)
-#: How many primitives are kept. A step of ResNet-50 takes under 400.
-CAPACITY = 1024
+from psenet.models.ops.cpu import library
+from psenet.models.ops.cpu.library import (
+    AVX512,
+    BFLOAT16,
+    FLOAT32,
+    Accumulate,
+    Binary,
+    Eltwise,
+    Handle,
+    Layout,
+    PostOps,
+    Primitive,
+    describe,
+    dims,
+    empty,
+    empty_like,
+    empty_map,
+    expect,
+    primitive,
+)
 
-_TYPES = {BFLOAT16: 2, FLOAT32: 3}
-_ARGUMENTS = {
-    "src": 1,
-    "other": 2,
-    "dst": 17,
-    "weights": 33,
-    "bias": 41,
-    "mean": 49,
-    "variance": 50,
-    "scale": 51,
-    "shift": 52,
-    "workspace": 64,
-    "scratchpad": 80,
-    "diff_src": 129,
-    "diff_dst": 145,
-    "diff_weights": 161,
-    "diff_bias": 169,
-    "diff_scale": 255,
-    "diff_shift": 256,
-    "plus": 32768 | 2,  # the second operand of the first post-op
-}
+ADD, MULTIPLY = 0x1FFF0, 0x1FFF1
+MAXIMUM, MEAN, MEAN_WITHOUT_PADDING = 0x1FF, 0x2FF, 0x3FF
+TANH, ELU, LINEAR, HARDSIGMOID, SIGMOID, GELU_TANH, SWISH = 0x21, 0x22, 0x26, 0x28, 0x29, 0x2B, 0x2C
+RECTIFY, CLIP, GELU, MISH, HARDSWISH = 0x20, 0x2F, 0x31, 0x33, 0x34
+RELU = Eltwise(RECTIFY)
+
+#: The forms of those functions whose gradient follows from their result.
+_FROM_RESULT = {RECTIFY: 0x100, TANH: 0x101, SIGMOID: 0x104, CLIP: 0x106}
 _TRAINING, _INFERENCE, _BACKWARD = 64, 96, 128
-_DIRECT, _RELU, _RELU_FROM_RESULT, _MAX, _ADD = 1, 0x20, 0x100, 0x1FF, 0x1FFF0
+_DIRECT, _SOFTMAX = 1, 0x30000
 _STORED_STATISTICS, _SCALE_AND_SHIFT, _NORM_RELU = 1, 2 | 4, 8
-_CPU, _IN_ORDER, _ANY_LAYOUT, _OWN_SCRATCHPAD, _QUERY_ARGUMENT, _OUT_OF_MEMORY = 1, 1, 1, 1, 255, 1
-#: Instruction sets, as bit masks. The first can emulate bfloat16, and the second has it.
-_AVX512, _AVX512_BFLOAT16 = 0x27, 0xE7
-#: In bytes. Sums may round by the address of their data, so a chance address would give a chance result.
-_ALIGNMENT = 64
 #: A stack of up to this many products is worked through by a loop.
 _FEW = 8
+_CACHED_BYTES = 2**15
+
+Pair = tuple[int, int]
 
 
-class _Library:
-    def __init__(self, path: Path) -> None:
-        self.c = ctypes.CDLL(str(path))
-        self.c.dnnl_version.restype = ctypes.POINTER(c_int)
-        self.version = tuple(self.c.dnnl_version()[:3])
-        if self.version[0] != 3:
-            raise OSError(f"{path} is version {self.version[0]}")
-        self.c.dnnl_primitive_desc_query_md.restype = c_void_p
-        self.c.dnnl_memory_desc_get_size.restype = c_size_t
-        matrix = c_void_p, c_int64
-        self.c.dnnl_sgemm.argtypes = *[c_char] * 2, *[c_int64] * 3, c_float, *matrix * 2, c_float, *matrix
-        self.engine = c_void_p()
-        _check(self.c.dnnl_engine_create(byref(self.engine), _CPU, c_size_t(0)), "engine")
-        # The wheel brings two OpenMP runtimes. Asking Paddle's module finds the one that oneDNN was bound to.
-        self.threads = ctypes.CDLL(paddle.base.libpaddle.__file__).omp_get_max_threads
-
-
-@cache
-def _load() -> _Library | None:
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError, AttributeError):
-            return _Library(Path(paddle.__file__).with_name("libs") / "libdnnl.so.3")
-    return None
-
-
-def _library() -> _Library:
-    library = _load()
-    assert library, "only a tuned layer gets here, and none is tuned without the library"
-    return library
-
-
-def version() -> str | None:
-    """None where this Paddle has no oneDNN that can be called."""
-    library = _load()
-    return ".".join(map(str, library.version)) if library else None
-
-
-def has_bfloat16_instructions() -> bool:
-    return _has(_AVX512_BFLOAT16)
-
-
-@cache
-def _has(instructions: int) -> bool:
-    return bool(_library().c.dnnl_get_effective_cpu_isa() & instructions == instructions)
-
-
-def empty(shape: Sequence[int], dtype: np.dtype = FLOAT32) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, _BYTE)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-
-
-def empty_map(shape: Sequence[int], dtype: np.dtype = FLOAT32) -> np.ndarray:
-    batch, channels, height, width = shape
-    return empty((batch, height, width, channels), dtype).transpose(0, 3, 1, 2)
-
-
-def array_at(address: int, shape: Sequence[int], owner: object) -> np.ndarray:
-    """A view of contiguous float32 memory, which keeps its `owner` alive."""
-    interface = {"version": 3, "data": (address, False), "shape": tuple(shape), "typestr": FLOAT32.str}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-
-
-def _empty_like(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return empty(array.shape, dtype) if array.flags.c_contiguous else empty_map(array.shape, dtype)
-
-
-# Descriptors and primitives
-
-
-def _check(status: int, what: str) -> None:
-    if status:
-        raise (MemoryError if status == _OUT_OF_MEMORY else RuntimeError)(f"oneDNN: {what} gave status {status}")
-
-
-class _Handle(c_void_p):
-    """An object of the library's, which lives as long as this does."""
-
-
-def _create(kind: str, function: str, *arguments: Any) -> _Handle:
-    c, handle = _library().c, _Handle()
-    _check(getattr(c, f"dnnl_{function}")(byref(handle), *arguments), function)
-    weakref.finalize(handle, getattr(c, f"dnnl_{kind}_destroy"), c_void_p(handle.value)).atexit = False
-    return handle
-
-
-def _dims(*values: int) -> ctypes.Array:
-    return (c_int64 * 12)(*values)
-
-
-class _Layout(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    #: In bytes. None lets the primitive choose.
-    strides: tuple[int, ...] | None
-
-    def describe(self) -> _Handle:
-        if self.dtype not in _TYPES or min(self.shape) < 1 or min(self.strides or [0]) < 0:
-            raise ValueError(f"Expected float32 or bfloat16 values in rising order, and found {self}.")
-        start = len(self.shape), _dims(*self.shape), _TYPES[self.dtype]
-        if self.strides is None:
-            return _create("memory_desc", "memory_desc_create_with_tag", *start, _ANY_LAYOUT)
-        strides = _dims(*(stride // self.dtype.itemsize for stride in self.strides))
-        return _create("memory_desc", "memory_desc_create_with_strides", *start, strides)
-
-
-class _Argument(ctypes.Structure):
-    _fields_ = (("name", c_int), ("memory", c_void_p))
-
-
-class _Primitive:
-    """Holds no data, so threads may share it."""
-
-    def __init__(self, descriptor: _Handle) -> None:
-        self.descriptor, self._handle = descriptor, _create("primitive", "primitive_create", descriptor)
-        c = _library().c
-        self.layouts = {
-            name: c_void_p(c.dnnl_primitive_desc_query_md(descriptor, _QUERY_ARGUMENT, number))
-            for name, number in _ARGUMENTS.items()
-        }
-        self.sizes = {name: c.dnnl_memory_desc_get_size(layout) for name, layout in self.layouts.items()}
-        self._reorders: dict[tuple[str, _Layout], _Primitive] = {}
-
-    def allocate(self, name: str) -> np.ndarray:
-        """Room for an argument whose layout the primitive chose."""
-        return empty([self.sizes[name]], _BYTE)
-
-    def reorder(self, name: str, plain: np.ndarray) -> "_Primitive":
-        """The one that packs `weights` from an array like `plain`, or unpacks `diff_weights` into it."""
-        key = name, _Layout(plain.shape, plain.dtype, plain.strides)
-        if key not in self._reorders:
-            ends = key[1].describe(), self.layouts[name]
-            self._reorders[key] = _Primitive(_reorder(*(ends if name == "weights" else ends[::-1])))
-        return self._reorders[key]
-
-    def __call__(self, **arrays: np.ndarray) -> None:
-        c, engine = _library().c, _library().engine
-        if self.sizes["scratchpad"]:
-            arrays["scratchpad"] = self.allocate("scratchpad")
-        arguments, memory, stream = (_Argument * len(arrays))(), c_void_p(), c_void_p()
-        try:
-            for argument, (name, array) in zip(arguments, arrays.items(), strict=True):
-                if array.dtype == _BYTE and array.size != self.sizes[name]:
-                    raise ValueError(f"Expected {self.sizes[name]} bytes of {name}, and found {array.size}.")
-                _check(
-                    c.dnnl_memory_create(byref(memory), self.layouts[name], engine, c_void_p(array.ctypes.data)), name
-                )
-                argument.name, argument.memory = _ARGUMENTS[name], memory
-            _check(c.dnnl_stream_create(byref(stream), engine, _IN_ORDER), "stream")
-            _check(c.dnnl_primitive_execute(self._handle, stream, len(arrays), arguments), "a primitive")
-            _check(c.dnnl_stream_wait(stream), "stream")
-        finally:
-            c.dnnl_stream_destroy(stream)
-            for argument in arguments:
-                c.dnnl_memory_destroy(c_void_p(argument.memory))
-
-
-def _describe(
-    kind: str, *arguments: Any, plus: _Handle | None = None, accumulate: bool = False, relu: bool = False
-) -> _Handle:
-    """A primitive's descriptor. The keywords are post-ops, which it applies to each result before storing it."""
-    attributes = _attributes(plus, accumulate, relu)
-    return _create("primitive_desc", f"{kind}_primitive_desc_create", _library().engine, *arguments, attributes)
-
-
-def _attributes(plus: _Handle | None = None, accumulate: bool = False, relu: bool = False) -> _Handle:
-    c = _library().c
-    attributes, steps = _create("primitive_attr", "primitive_attr_create"), _create("post_ops", "post_ops_create")
-    if plus:
-        _check(c.dnnl_post_ops_append_binary(steps, _ADD, plus), "plus")
-    if accumulate:
-        _check(c.dnnl_post_ops_append_sum(steps, c_float(1), 0, 0), "sum")
-    if relu:
-        _check(c.dnnl_post_ops_append_eltwise(steps, _RELU, c_float(0), c_float(0)), "relu")
-    _check(c.dnnl_primitive_attr_set_post_ops(attributes, steps), "post-ops")
-    _check(c.dnnl_primitive_attr_set_scratchpad_mode(attributes, _OWN_SCRATCHPAD), "scratchpad")
-    return attributes
-
-
-def _primitive(describe: Callable[..., _Handle], *settings: Any, **arrays: np.ndarray | _Layout) -> _Primitive:
-    layouts = tuple((name, array.shape, array.dtype, array.strides) for name, array in arrays.items())
-    return _cached(describe, settings, layouts, _library().threads())
-
-
-@lru_cache(maxsize=CAPACITY)
-def _cached(describe: Callable[..., _Handle], settings: tuple, layouts: tuple, threads: int) -> _Primitive:
-    """`threads` is part of the key, since a primitive shares out its work when it is made."""
-    return _Primitive(describe(*settings, **{name: _Layout(*layout).describe() for name, *layout in layouts}))
-
-
-@contextlib.contextmanager
-def _operands(results: Sequence[str], **arrays: np.ndarray | None) -> Iterator[dict[str, np.ndarray]]:
+class _Operands(dict[str, np.ndarray]):
     """Those arrays that are given. Where oneDNN has no bfloat16 kernels, float32 copies stand in for them."""
-    given = {name: array for name, array in arrays.items() if array is not None}
-    narrow = [name for name, array in given.items() if array.dtype == BFLOAT16 and not _has(_AVX512)]
-    wide = {name: _empty_like(given[name], FLOAT32) if name in results else as_map(given[name]) for name in narrow}
-    yield given | wide
-    for name in wide.keys() & results:
-        copy(wide[name], given[name])
+
+    def __init__(self, result: str, **arrays: np.ndarray | None) -> None:
+        self._result = result
+        self._narrow: np.ndarray | None = None
+        for name, array in arrays.items():
+            if array is None:
+                continue
+            if array.dtype != BFLOAT16 or library.has(AVX512):
+                self[name] = array
+            elif name == result:
+                self._narrow = array
+                self[name] = empty_like(array, FLOAT32)
+            else:
+                self[name] = copy(array, empty_like(array, FLOAT32))
+
+    def finish(self) -> None:
+        if self._narrow is not None:
+            copy(self[self._result], self._narrow)
+
+    def run(self, describe: Callable[..., Handle], *settings: Any) -> None:
+        primitive(describe, *settings, **self)(**self)
+        self.finish()
 
 
-def _expect(shape: Sequence[int], **arrays: np.ndarray | None) -> None:
-    for name, array in arrays.items():
-        if array is not None and array.shape != tuple(shape):
-            raise ValueError(f"Expected {name} of shape {list(shape)}, and found {list(array.shape)}.")
-
-
-# Copies, sums and products
-
-
-def _reorder(src: c_void_p, dst: c_void_p) -> _Handle:
-    engine = _library().engine
-    return _create("primitive_desc", "reorder_primitive_desc_create", src, engine, dst, engine, _attributes())
+# Copies and layouts
 
 
 def copy(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Write `source` into `target`, which may have another type and layout."""
-    _expect(source.shape, target=target)
-    if source.dtype == target.dtype or _has(_AVX512):
-        _primitive(_reorder, src=source, dst=target)(src=source, dst=target)
+    expect(source.shape, target=target)
+    if source.dtype == target.dtype or library.has(AVX512):
+        primitive(library.describe_reorder, src=source, dst=target)(src=source, dst=target)
     elif (source.dtype, target.dtype) == (BFLOAT16, FLOAT32):  # here oneDNN would convert one value at a time
         np.left_shift(source, 16, out=target.view(np.uint32), dtype=np.uint32)
     else:
@@ -287,64 +88,116 @@ def copy(source: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 def as_map(x: np.ndarray, dtype: np.dtype = FLOAT32) -> np.ndarray:
-    """(N, C, H, W) with channels last and in `dtype`. It is `x` itself if that is so already."""
-    ready = x.dtype == dtype and x.transpose(0, 2, 3, 1).flags.c_contiguous
-    return x if ready else copy(x, empty_map(x.shape, dtype))
+    """(N, C, H, W) with channels last and in `dtype`. It is `x`'s own memory if that is so already."""
+    pixels = x.transpose(0, 2, 3, 1)
+    if x.dtype != dtype or not pixels.flags.c_contiguous:
+        return copy(x, empty_map(x.shape, dtype))
+    # An axis of one value may have any stride, and oneDNN tells layouts by their strides.
+    return pixels.reshape(-1).reshape(pixels.shape).transpose(0, 3, 1, 2) if 1 in x.shape else x
 
 
-def _add(relu: bool, src: _Handle, other: _Handle, dst: _Handle) -> _Handle:
-    return _describe("binary", _ADD, src, other, dst, relu=relu)
+def as_rows(x: np.ndarray, dtype: np.dtype = FLOAT32) -> np.ndarray:
+    """In Paddle's own order."""
+    return x if x.dtype == dtype and x.flags.c_contiguous else copy(x, empty(x.shape, dtype))
 
 
-def add(x: np.ndarray, y: np.ndarray, *, relu: bool = False, out: np.ndarray | None = None) -> np.ndarray:
+def as_dense(x: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+    """In either of those two orders."""
+    dtype = dtype or x.dtype
+    if x.ndim == 4 and x.strides[1] == x.itemsize and not x.flags.c_contiguous:
+        return as_map(x, dtype)
+    return as_rows(x, dtype)
+
+
+def arranged_like(x: np.ndarray, dense: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+    dtype = dtype or dense.dtype
+    return as_rows(x, dtype) if dense.flags.c_contiguous else as_map(x, dtype)
+
+
+def _flat(x: np.ndarray) -> np.ndarray:
+    """Of a dense array. Any other raises, since the result must be its very memory."""
+    ordered = x if x.flags.c_contiguous or x.ndim != 4 else x.transpose(0, 2, 3, 1)
+    if not ordered.flags.c_contiguous:
+        raise ValueError(f"Expected a dense array, and found the strides {x.strides} for the shape {x.shape}.")
+    return ordered.reshape(-1)
+
+
+# Functions of each value. Their arrays are dense, and all in one order.
+
+
+def _combine(algorithm: int, post_ops: PostOps, src: Handle, other: Handle, dst: Handle) -> Handle:
+    return describe("binary", algorithm, src, other, dst, post_ops=post_ops)
+
+
+def combine(
+    algorithm: int, x: np.ndarray, y: np.ndarray, *, then: Eltwise | None = None, out: np.ndarray | None = None
+) -> np.ndarray:
+    """`ADD` or `MULTIPLY`. `y` may be in any order, and `out` may be `x`."""
+    expect(x.shape, y=y, out=out)
+    out = empty_like(x) if out is None else out
+    operands = _Operands("dst", src=_flat(x), other=_flat(arranged_like(y, x, y.dtype)), dst=_flat(out))
+    operands.run(_combine, algorithm, (then,) if then else ())
+    return out
+
+
+def _activate(function: Eltwise, src: Handle, dst: Handle) -> Handle:
+    algorithm, alpha, beta = function
+    return describe("eltwise_forward", _TRAINING, algorithm, src, dst, c_float(alpha), c_float(beta))
+
+
+def activate(function: Eltwise, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """`out` may be `x`."""
-    _expect(x.shape, y=y, out=out)
-    out = _empty_like(x, x.dtype) if out is None else out
-    with _operands(["dst"], src=x, other=y, dst=out) as arrays:
-        _primitive(_add, relu, **arrays)(**arrays)
+    expect(x.shape, out=out)
+    out = empty_like(x) if out is None else out
+    _Operands("dst", src=_flat(x), dst=_flat(out)).run(_activate, function)
     return out
 
 
-def _relu(src: _Handle, dst: _Handle) -> _Handle:
-    return _describe("eltwise_forward", _TRAINING, _RELU_FROM_RESULT, src, dst, c_float(0), c_float(0))
+def needs_only_result(function: Eltwise) -> bool:
+    """For its gradient. Any other needs its input."""
+    return function.algorithm in _FROM_RESULT and function.alpha >= 0
 
 
-def relu(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """`out` may be `x`."""
-    _expect(x.shape, out=out)
-    out = _empty_like(x, x.dtype) if out is None else out
-    with _operands(["dst"], src=x, dst=out) as arrays:
-        _primitive(_relu, **arrays)(**arrays)
+def _activate_backward(function: Eltwise, diff_dst: Handle, diff_src: Handle, **kept: Handle) -> Handle:
+    algorithm, alpha, beta = function
+    (values,) = kept.values()
+    forward = _activate(function, values, values)
+    return describe("eltwise_backward", algorithm, diff_src, diff_dst, values, c_float(alpha), c_float(beta), forward)
+
+
+def activate_backward(function: Eltwise, kept: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """`kept` is the function's result or its input, as `needs_only_result` says. `slopes` may be in any order."""
+    expect(kept.shape, slopes=slopes)
+    out = empty_like(kept)
+    name = "src"
+    if needs_only_result(function):
+        name = "dst"
+        function = function._replace(algorithm=_FROM_RESULT[function.algorithm])
+    arrays = {name: _flat(kept), "diff_dst": _flat(arranged_like(slopes, kept)), "diff_src": _flat(out)}
+    _Operands("diff_src", **arrays).run(_activate_backward, function)
     return out
 
 
-def _relu_backward(dst: _Handle, diff_dst: _Handle, diff_src: _Handle) -> _Handle:
-    zero = c_float(0)
-    return _describe("eltwise_backward", _RELU_FROM_RESULT, diff_src, diff_dst, dst, zero, zero, _relu(dst, dst))
+# Products
 
 
-def relu_backward(result: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    _expect(result.shape, slopes=slopes)
-    out = _empty_like(slopes, slopes.dtype)
-    with _operands(["diff_src"], dst=result, diff_dst=slopes, diff_src=out) as arrays:
-        _primitive(_relu_backward, **arrays)(**arrays)
-    return out
+def _matmul(post_ops: PostOps, src: Handle, weights: Handle, dst: Handle, bias: Any = None) -> Handle:
+    return describe("matmul", src, weights, bias, dst, post_ops=post_ops)
 
 
-def _matmul(accumulate: bool, src: _Handle, weights: _Handle, dst: _Handle) -> _Handle:
-    return _describe("matmul", src, weights, None, dst, accumulate=accumulate)
-
-
-def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray, *, accumulate: bool = False) -> np.ndarray:
-    """Write or add float32 `a @ b` to `out`. Each may be a strided view, of a matrix or of a stack of them."""
+def matmul(
+    a: np.ndarray, b: np.ndarray, out: np.ndarray, *, accumulate: bool = False, bias: np.ndarray | None = None
+) -> np.ndarray:
+    """Write or add `a @ b` to `out`. Each may be a strided view, of a matrix or of a stack of them."""
     if b.shape[-2] != a.shape[-1] or a.shape[:-2] not in ((), b.shape[:-2]):
         raise ValueError(f"Cannot multiply {list(a.shape)} by {list(b.shape)}.")
-    _expect((*b.shape[:-2], a.shape[-2], b.shape[-1]), out=out)
+    expect((*b.shape[:-2], a.shape[-2], b.shape[-1]), out=out)
+    expect((1, b.shape[-1]), bias=bias)
     if a.ndim == 2 and out.ndim == 3 and len(out) <= _FEW and _has_rows(a) and _has_rows(b) and _has_rows(out):
         _sgemm(a, b, out, accumulate)
     else:
-        a = a if a.ndim == b.ndim else a[np.newaxis]
-        _primitive(_matmul, accumulate, src=a, weights=b, dst=out)(src=a, weights=b, dst=out)
+        operands = _Operands("dst", src=a if a.ndim == b.ndim else a[np.newaxis], weights=b, dst=out, bias=bias)
+        operands.run(_matmul, (Accumulate(),) if accumulate else ())
     return out
 
 
@@ -354,42 +207,67 @@ def _has_rows(x: np.ndarray) -> bool:
 
 def _sgemm(a: np.ndarray, stack: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
     """For a small matrix times long rows this is twice as fast as the primitive, and needs none to be made."""
-    sgemm, sizes = _library().c.dnnl_sgemm, (*out.shape[1:], a.shape[1])
+    sgemm, sizes = library.loaded().c.dnnl_sgemm, (*out.shape[1:], a.shape[1])
     (left, lda), (right, ldb), (result, ldc) = ((x.ctypes.data, x.strides[-2] // 4) for x in (a, stack, out))
     for index in range(len(out)):
         source, target = right + index * stack.strides[0], result + index * out.strides[0]
-        _check(sgemm(b"N", b"N", *sizes, 1, left, lda, source, ldb, accumulate, target, ldc), "sgemm")
+        library.check(sgemm(b"N", b"N", *sizes, 1, left, lda, source, ldb, accumulate, target, ldc), "sgemm")
 
 
 # Convolution and pooling
 
 
 class Window(NamedTuple):
-    """A square that slides over a map, which is padded by half its side."""
+    """A rectangle that slides over a padded map. Each pair is for the height and the width."""
 
-    side: int
-    stride: int
+    size: Pair
+    stride: Pair = (1, 1)
+    before: Pair = (0, 0)
+    after: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+
+    @staticmethod
+    def centred(side: int, stride: int = 1) -> "Window":
+        padding = side // 2, side // 2
+        return Window((side, side), (stride, stride), padding, padding)
+
+    @property
+    def skips(self) -> bool:
+        return self.size == (1, 1) and self.stride != (1, 1)
+
+    @property
+    def can_miss_the_map(self) -> bool:
+        """Whether it may hold padding alone. oneDNN then reads outside the map."""
+        axes = zip(self.size, self.dilation, self.before, self.after, strict=True)
+        return any(max(before, after) > (side - 1) * gap for side, gap, before, after in axes)
 
     def shape_after(self, x: Sequence[int], channels: int) -> tuple[int, ...]:
-        return x[0], channels, *((size + self.side // 2 * 2 - self.side) // self.stride + 1 for size in x[2:])
+        axes = zip(x[2:], *self, strict=True)
+        sides = [(n + before + after - (size - 1) * gap - 1) // step + 1 for n, size, step, before, after, gap in axes]
+        return x[0], channels, *sides
 
-    def geometry(self, *, with_side: bool = False) -> list[ctypes.Array]:
-        values = self.stride, *[self.side] * with_side, 0, self.side // 2, self.side // 2  # 0 is the dilation
-        return [_dims(value, value) for value in values]
+    def geometry(self, *, with_size: bool = False) -> list[Array]:
+        gaps = [dilation - 1 for dilation in self.dilation]
+        pairs = [self.stride, *([self.size] if with_size else []), gaps, self.before, self.after]
+        return [dims(*pair) for pair in pairs]
 
 
 class Filter:
-    """A convolution's float32 weight (K, C, side, side) and bias (K,). It keeps the weight as last packed."""
+    """A float32 weight (K, C / groups, height, width) and bias (K,). It keeps the weight as last packed."""
 
-    def __init__(self, weight: np.ndarray, bias: np.ndarray | None = None, stride: int = 1) -> None:
-        _expect(weight.shape[:1], bias=bias)
-        _expect([*weight.shape[:3], weight.shape[2]], weight=weight)
-        self.weight, self.bias, self.window = weight, bias, Window(weight.shape[2], stride)
-        self._packed: tuple[_Primitive, np.ndarray] | None = None
+    def __init__(self, weight: np.ndarray, bias: np.ndarray | None, window: Window, groups: int = 1) -> None:
+        expect(weight.shape[:1], bias=bias)
+        expect([*weight.shape[:2], *window.size], weight=weight)
+        self.weight = weight
+        self.bias = bias
+        self.window = window
+        self.groups = groups
+        self._packed: tuple[Primitive, np.ndarray] | None = None
 
     def shape_after(self, x: Sequence[int]) -> tuple[int, ...]:
-        if len(x) != 4 or x[1] != self.weight.shape[1]:
-            raise ValueError(f"Expected maps of shape [N, {self.weight.shape[1]}, H, W], and found {list(x)}.")
+        channels = self.weight.shape[1] * self.groups
+        if len(x) != 4 or x[1] != channels:
+            raise ValueError(f"Expected maps of shape [N, {channels}, H, W], and found {list(x)}.")
         return self.window.shape_after(x, len(self.weight))
 
     def followed_by(self, norm: "Norm") -> "Filter":
@@ -397,102 +275,123 @@ class Filter:
         norm.vectors(len(self.weight))
         scale = norm.scale / np.sqrt(norm.variance + norm.epsilon)
         shift = -norm.mean if self.bias is None else self.bias - norm.mean
-        return Filter(self.weight * scale.reshape(-1, 1, 1, 1), norm.shift + shift * scale, self.window.stride)
+        return Filter(self.weight * scale.reshape(-1, 1, 1, 1), norm.shift + shift * scale, self.window, self.groups)
 
     def unpack(self) -> None:
         self._packed = None
 
-    def layout(self, dtype: np.dtype) -> _Layout:
-        return _Layout(self.weight.shape, dtype, None)
+    def by_group(self, weight: np.ndarray) -> np.ndarray:
+        return weight if self.groups == 1 else weight.reshape(self.groups, -1, *weight.shape[1:])
 
-    def packed_for(self, primitive: _Primitive) -> np.ndarray:
-        packed, equal = self._packed, _library().c.dnnl_memory_desc_equal
-        if not (packed and equal(packed[0].layouts["weights"], primitive.layouts["weights"])):
-            packed = primitive, primitive.allocate("weights")
-            primitive.reorder("weights", self.weight)(src=self.weight, dst=packed[1])
+    def layout(self, dtype: np.dtype) -> Layout:
+        return Layout(self.by_group(self.weight).shape, dtype, None)
+
+    def packed_for(self, user: Primitive) -> np.ndarray:
+        packed = self._packed
+        equal = library.loaded().c.dnnl_memory_desc_equal
+        if not (packed and (packed[0] is user or equal(packed[0].layout("weights"), user.layout("weights")))):
+            packed = user, user.allocate("weights")
+            weight = self.by_group(self.weight)
+            user.reorder("weights", weight)(src=weight, dst=packed[1])
             self._packed = packed
         return packed[1]
 
 
 def _convolve(
-    window: Window, relu: bool, src: _Handle, weights: _Handle, dst: _Handle, bias: Any = None, plus: Any = None
-) -> _Handle:
+    window: Window, post_ops: PostOps, src: Handle, weights: Handle, dst: Handle, bias: Any = None, **plus: Handle
+) -> Handle:
     operands = src, weights, bias, dst
-    return _describe("convolution_forward", _INFERENCE, _DIRECT, *operands, *window.geometry(), plus=plus, relu=relu)
+    return describe(
+        "convolution_forward", _INFERENCE, _DIRECT, *operands, *window.geometry(), post_ops=post_ops, **plus
+    )
 
 
 def convolve(
-    x: np.ndarray, filter: Filter, *, plus: np.ndarray | None = None, relu: bool = False, dtype: np.dtype | None = None
+    x: np.ndarray,
+    filter: Filter,
+    *,
+    plus: np.ndarray | None = None,
+    then: Eltwise | None = None,
+    dtype: np.dtype | None = None,
 ) -> np.ndarray:
-    """The convolution of `x`, then the sum with `plus`, then ReLU. The result has the type of `x`, or `dtype`."""
+    """The convolution of `x`, the sum with `plus`, and `then` a function. It has the type of `x`, or `dtype`."""
     out = empty_map(filter.shape_after(x.shape), dtype or x.dtype)
-    _expect(out.shape, plus=plus)
-    with _operands(["dst"], src=x, dst=out, bias=filter.bias, plus=plus) as arrays:
-        primitive = _primitive(_convolve, filter.window, relu, weights=filter.layout(arrays["src"].dtype), **arrays)
-        primitive(weights=filter.packed_for(primitive), **arrays)
+    expect(out.shape, plus=plus)
+    post_ops = (*(() if plus is None else [Binary(ADD)]), *([then] if then else ()))
+    arrays = _Operands("dst", src=x, dst=out, bias=filter.bias, post0=plus)
+    forward = primitive(_convolve, filter.window, post_ops, weights=filter.layout(arrays["src"].dtype), **arrays)
+    forward(weights=filter.packed_for(forward), **arrays)
+    arrays.finish()
     return out
 
 
-def _convolve_backward(window: Window, diff_src: _Handle, weights: _Handle, diff_dst: _Handle) -> _Handle:
-    return _describe("convolution_backward_data", _DIRECT, diff_src, weights, diff_dst, *window.geometry(), None)
+def _convolve_backward(window: Window, diff_src: Handle, weights: Handle, diff_dst: Handle) -> Handle:
+    return describe("convolution_backward_data", _DIRECT, diff_src, weights, diff_dst, *window.geometry(), None)
 
 
 def convolve_backward(shape: Sequence[int], filter: Filter, slopes: np.ndarray) -> np.ndarray:
     """The gradient of an input of `shape`."""
-    _expect(filter.shape_after(shape), slopes=slopes)
+    expect(filter.shape_after(shape), slopes=slopes)
     out = empty_map(shape, slopes.dtype)
-    with _operands(["diff_src"], diff_src=out, diff_dst=slopes) as arrays:
-        weights = filter.layout(arrays["diff_dst"].dtype)
-        primitive = _primitive(_convolve_backward, filter.window, weights=weights, **arrays)
-        primitive(weights=filter.packed_for(primitive), **arrays)
+    arrays = _Operands("diff_src", diff_src=out, diff_dst=slopes)
+    backward = primitive(_convolve_backward, filter.window, weights=filter.layout(arrays["diff_dst"].dtype), **arrays)
+    backward(weights=filter.packed_for(backward), **arrays)
+    arrays.finish()
     return out
 
 
-def _weight_gradient(window: Window, src: _Handle, diff_weights: _Handle, diff_dst: _Handle) -> _Handle:
+def _weight_gradient(window: Window, src: Handle, diff_weights: Handle, diff_dst: Handle) -> Handle:
     operands = src, diff_weights, None, diff_dst
-    return _describe("convolution_backward_weights", _DIRECT, *operands, *window.geometry(), None)
+    return describe("convolution_backward_weights", _DIRECT, *operands, *window.geometry(), None)
 
 
 def weight_gradient(x: np.ndarray, filter: Filter, slopes: np.ndarray) -> np.ndarray:
     """In float32, whatever the type of the maps."""
-    _expect(filter.shape_after(x.shape), slopes=slopes)
+    expect(filter.shape_after(x.shape), slopes=slopes)
     out = empty(filter.weight.shape)
-    with _operands([], src=x, diff_dst=slopes) as arrays:
-        primitive = _primitive(_weight_gradient, filter.window, diff_weights=filter.layout(FLOAT32), **arrays)
-        primitive(diff_weights=(packed := primitive.allocate("diff_weights")), **arrays)
-    primitive.reorder("diff_weights", out)(src=packed, dst=out)
+    arrays = _Operands("", src=x, diff_dst=slopes)
+    backward = primitive(_weight_gradient, filter.window, diff_weights=filter.layout(FLOAT32), **arrays)
+    packed = backward.allocate("diff_weights")
+    backward(diff_weights=packed, **arrays)
+    grouped = filter.by_group(out)
+    backward.reorder("diff_weights", grouped)(src=packed, dst=grouped)
     return out
 
 
-def _max_pool(window: Window, training: bool, src: _Handle, dst: _Handle) -> _Handle:
+def _pool(algorithm: int, window: Window, training: bool, src: Handle, dst: Handle) -> Handle:
     mode = _TRAINING if training else _INFERENCE
-    return _describe("pooling_forward", mode, _MAX, src, dst, *window.geometry(with_side=True))
+    return describe("pooling_forward", mode, algorithm, src, dst, *window.geometry(with_size=True))
 
 
-def max_pool(x: np.ndarray, window: Window, training: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The maxima, and in training where each came from."""
+def pool(algorithm: int, x: np.ndarray, window: Window, training: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The result, and in training where each maximum came from."""
     out = empty_map(window.shape_after(x.shape, x.shape[1]), x.dtype)
-    with _operands(["dst"], src=x, dst=out) as arrays:
-        primitive = _primitive(_max_pool, window, training, **arrays)
-        places = primitive.allocate("workspace")
-        primitive(**arrays, **({"workspace": places} if training else {}))
+    arrays = _Operands("dst", src=x, dst=out)
+    forward = primitive(_pool, algorithm, window, training, **arrays)
+    places = forward.allocate("workspace")
+    forward(**arrays, **({"workspace": places} if places.size else {}))
+    arrays.finish()
     return out, places
 
 
-def _max_pool_backward(window: Window, diff_src: _Handle, diff_dst: _Handle) -> _Handle:
-    forward = _max_pool(window, True, diff_src, diff_dst)
-    return _describe("pooling_backward", _MAX, diff_src, diff_dst, *window.geometry(with_side=True), forward)
+def _pool_backward(algorithm: int, window: Window, diff_src: Handle, diff_dst: Handle) -> Handle:
+    forward = _pool(algorithm, window, True, diff_src, diff_dst)
+    return describe("pooling_backward", algorithm, diff_src, diff_dst, *window.geometry(with_size=True), forward)
 
 
-def max_pool_backward(shape: Sequence[int], window: Window, places: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    _expect(window.shape_after(shape, shape[1]), slopes=slopes)
+def pool_backward(
+    algorithm: int, shape: Sequence[int], window: Window, places: np.ndarray, slopes: np.ndarray
+) -> np.ndarray:
+    expect(window.shape_after(shape, shape[1]), slopes=slopes)
     out = empty_map(shape, slopes.dtype)
-    with _operands(["diff_src"], diff_src=out, diff_dst=slopes) as arrays:
-        _primitive(_max_pool_backward, window, **arrays)(workspace=places, **arrays)
+    arrays = _Operands("diff_src", diff_src=out, diff_dst=slopes)
+    workspace = {"workspace": places} if algorithm == MAXIMUM else {}
+    primitive(_pool_backward, algorithm, window, **arrays)(**workspace, **arrays)
+    arrays.finish()
     return out
 
 
-# BatchNorm
+# Normalisation
 
 
 class Norm(NamedTuple):
@@ -510,42 +409,103 @@ class Norm(NamedTuple):
         return self.epsilon, _SCALE_AND_SHIFT | _STORED_STATISTICS * self.stored | _NORM_RELU * self.relu
 
     def vectors(self, channels: int) -> dict[str, np.ndarray]:
-        vectors = {"scale": self.scale, "shift": self.shift, "mean": self.mean, "variance": self.variance}
-        for name, vector in vectors.items():
-            if (vector.shape, vector.dtype) != ((channels,), FLOAT32) or not vector.flags.c_contiguous:
-                raise ValueError(f"Expected a float32 {name} of shape [{channels}], and found {list(vector.shape)}.")
-        return vectors
+        return _vectors(channels, scale=self.scale, shift=self.shift, mean=self.mean, variance=self.variance)
 
 
-def _normalise(epsilon: float, flags: int, src: _Handle, dst: _Handle) -> _Handle:
-    return _describe("batch_normalization_forward", _TRAINING, src, dst, c_float(epsilon), flags)
+def _vectors(length: int, **vectors: np.ndarray) -> dict[str, np.ndarray]:
+    for name, vector in vectors.items():
+        if (vector.shape, vector.dtype) != ((length,), FLOAT32) or not vector.flags.c_contiguous:
+            raise ValueError(f"Expected a float32 {name} of shape [{length}], and found {list(vector.shape)}.")
+    return vectors
+
+
+def _by_rows(x: np.ndarray) -> np.ndarray:
+    """Each row as an image of its own. BatchNorm goes through an image once for every 8 channels."""
+    pixels = x.transpose(0, 2, 3, 1)
+    if x[0].nbytes <= _CACHED_BYTES or not pixels.flags.c_contiguous:
+        return x
+    return pixels.reshape(-1, 1, *pixels.shape[2:]).transpose(0, 3, 1, 2)
+
+
+def _normalise(epsilon: float, flags: int, src: Handle, dst: Handle) -> Handle:
+    return describe("batch_normalization_forward", _TRAINING, src, dst, c_float(epsilon), flags)
 
 
 def normalise(x: np.ndarray, norm: Norm) -> tuple[np.ndarray, np.ndarray]:
-    """The result, and which of its values a ReLU let pass."""
-    out, vectors = empty_map(x.shape, x.dtype), norm.vectors(x.shape[1])
-    with _operands(["dst"], src=x, dst=out) as arrays:
-        primitive = _primitive(_normalise, *norm.settings(), **arrays)
-        passed = primitive.allocate("workspace")
-        primitive(**arrays, **vectors, **({"workspace": passed} if norm.relu else {}))
+    """BatchNorm's result, and which of its values a ReLU let pass."""
+    out = empty_map(x.shape, x.dtype)
+    vectors = norm.vectors(x.shape[1])
+    arrays = _Operands("dst", src=_by_rows(x), dst=_by_rows(out))
+    forward = primitive(_normalise, *norm.settings(), **arrays)
+    passed = forward.allocate("workspace")
+    forward(**arrays, **vectors, **({"workspace": passed} if norm.relu else {}))
+    arrays.finish()
     return out, passed
 
 
-def _normalise_backward(epsilon: float, flags: int, src: _Handle, diff_dst: _Handle, diff_src: _Handle) -> _Handle:
+def _normalise_backward(epsilon: float, flags: int, src: Handle, diff_dst: Handle, diff_src: Handle) -> Handle:
     forward = _normalise(epsilon, flags, src, src)
     operands = diff_src, diff_dst, src
-    return _describe("batch_normalization_backward", _BACKWARD, *operands, c_float(epsilon), flags, forward)
+    return describe("batch_normalization_backward", _BACKWARD, *operands, c_float(epsilon), flags, forward)
 
 
 def normalise_backward(
     x: np.ndarray, norm: Norm, passed: np.ndarray, slopes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The gradients of `x`, of the scale and of the shift."""
-    _expect(x.shape, slopes=slopes)
-    out, of_scale, of_shift = empty_map(x.shape, x.dtype), empty(x.shape[1:2]), empty(x.shape[1:2])
+    expect(x.shape, slopes=slopes)
+    out = empty_map(x.shape, x.dtype)
+    of_scale = empty(x.shape[1:2])
+    of_shift = empty(x.shape[1:2])
     others = norm.vectors(x.shape[1]) | ({"workspace": passed} if norm.relu else {})
     del others["shift"]
-    with _operands(["diff_src"], src=x, diff_dst=slopes, diff_src=out) as arrays:
-        primitive = _primitive(_normalise_backward, *norm.settings(), **arrays)
-        primitive(**arrays, **others, diff_scale=of_scale, diff_shift=of_shift)
+    arrays = _Operands("diff_src", src=_by_rows(x), diff_dst=_by_rows(slopes), diff_src=_by_rows(out))
+    primitive(_normalise_backward, *norm.settings(), **arrays)(
+        **arrays, **others, diff_scale=of_scale, diff_shift=of_shift
+    )
+    arrays.finish()
     return out, of_scale, of_shift
+
+
+def _normalise_rows(epsilon: float, src: Handle, dst: Handle, mean: Handle) -> Handle:
+    return describe("layer_normalization_forward", _TRAINING, src, dst, mean, c_float(epsilon), _SCALE_AND_SHIFT)
+
+
+def normalise_rows(
+    x: np.ndarray, scale: np.ndarray, shift: np.ndarray, epsilon: float
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """LayerNorm of a float32 matrix, and the statistics of its rows."""
+    out = empty(x.shape)
+    statistics = {"mean": empty(x.shape[:1]), "variance": empty(x.shape[:1])}
+    forward = primitive(_normalise_rows, epsilon, src=x, dst=out, mean=statistics["mean"])
+    forward(src=x, dst=out, **statistics, **_vectors(x.shape[1], scale=scale, shift=shift))
+    return out, statistics
+
+
+def _normalise_rows_backward(epsilon: float, src: Handle, diff_dst: Handle, diff_src: Handle, mean: Handle) -> Handle:
+    forward = _normalise_rows(epsilon, src, src, mean)
+    operands = diff_src, diff_dst, src, mean
+    return describe("layer_normalization_backward", _BACKWARD, *operands, c_float(epsilon), _SCALE_AND_SHIFT, forward)
+
+
+def normalise_rows_backward(
+    x: np.ndarray, scale: np.ndarray, statistics: dict[str, np.ndarray], epsilon: float, slopes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The gradients of `x`, of the scale and of the shift."""
+    expect(x.shape, slopes=slopes)
+    arrays = {"src": x, "diff_dst": slopes, "diff_src": empty(x.shape), "mean": statistics["mean"]}
+    gradients = {"diff_scale": empty(x.shape[1:]), "diff_shift": empty(x.shape[1:])}
+    others = _vectors(len(x), **statistics) | _vectors(x.shape[1], scale=scale, shift=scale)  # it never reads the shift
+    primitive(_normalise_rows_backward, epsilon, **arrays)(**arrays | others, **gradients)
+    return arrays["diff_src"], gradients["diff_scale"], gradients["diff_shift"]
+
+
+def _softmax(src: Handle, dst: Handle) -> Handle:
+    return describe("softmax_forward", _TRAINING, _SOFTMAX, src, dst, 1)
+
+
+def softmax(x: np.ndarray) -> np.ndarray:
+    """Of the rows of a float32 matrix."""
+    out = empty(x.shape)
+    _Operands("dst", src=x, dst=out).run(_softmax)
+    return out

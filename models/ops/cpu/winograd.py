@@ -14,9 +14,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from psenet.models.ops.cpu import onednn
-from psenet.models.ops.cpu.onednn import empty, matmul
+from psenet.models.ops.cpu.library import FLOAT32, empty, empty_map
+from psenet.models.ops.cpu.onednn import matmul
 
 _TILE, _PATCH = 4, 6
+_WINDOW = onednn.Window.centred(3)
 #: Along one axis. The sixth is infinity.
 _POINTS = (0, 1, -1, 0.5, -2)
 #: With fewer, the transforms cost about as much as the products save.
@@ -41,7 +43,7 @@ _OF_WEIGHT = np.kron(_powers(3), _powers(3)).astype(np.float32)
 def pays(x: np.ndarray, filter: onednn.Filter) -> bool:
     batch, _, height, width = x.shape
     return (
-        (x.dtype, filter.window) == (onednn.FLOAT32, (3, 1))
+        (x.dtype, filter.window, filter.groups) == (FLOAT32, _WINDOW, 1)
         and min(filter.weight.shape[:2]) >= _MIN_CHANNELS
         and batch * height * width >= _MIN_TILES * _TILE**2
     )
@@ -56,7 +58,7 @@ def evaluate_weight(weight: np.ndarray) -> np.ndarray:
 
 def convolve(x: np.ndarray, points: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     """The convolution that keeps the size of the float32 map `x`."""
-    result = onednn.empty_map((len(x), points.shape[1], *x.shape[2:]))
+    result = empty_map((len(x), points.shape[1], *x.shape[2:]))
     for band in _bands(x):
         values = _evaluate(x, band, _OF_PATCH)
         products = matmul(values, points.swapaxes(1, 2), empty((*values.shape[:2], points.shape[1])))

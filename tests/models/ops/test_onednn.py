@@ -2,25 +2,27 @@ import numpy as np
 import paddle
 import pytest
 
-from psenet.models.ops.cpu import onednn
-from psenet.models.ops.cpu.onednn import BFLOAT16, Filter, Norm, Window, as_map, empty, empty_map
+from psenet.models.ops.cpu import library, onednn
+from psenet.models.ops.cpu.library import BFLOAT16, empty, empty_map
+from psenet.models.ops.cpu.onednn import ADD, MAXIMUM, RELU, Filter, Norm, Window, as_map
 
-pytestmark = pytest.mark.skipif(not onednn.version(), reason="this Paddle has no oneDNN")
+pytestmark = pytest.mark.skipif(not library.version(), reason="this Paddle has no oneDNN")
 
 X, OTHER = empty_map((2, 4, 6, 6)), empty_map((2, 4, 6, 5))
-FILTER, VECTOR = Filter(empty((4, 4, 3, 3))), empty([4])
+WINDOW = Window.centred(3)
+FILTER, VECTOR = Filter(empty((4, 4, 3, 3)), None, WINDOW), empty([4])
 MISUSES = {
     "channels": lambda: onednn.convolve(empty_map((2, 5, 6, 6)), FILTER),
     "float64": lambda: onednn.convolve(X.astype(np.float64), FILTER),
-    "float64 weight": lambda: onednn.convolve(X, Filter(np.zeros((4, 4, 3, 3)))),
-    "bias": lambda: Filter(FILTER.weight, empty([3])),
+    "float64 weight": lambda: onednn.convolve(X, Filter(np.zeros((4, 4, 3, 3)), None, WINDOW)),
+    "bias": lambda: Filter(FILTER.weight, empty([3]), WINDOW),
     "residual": lambda: onednn.convolve(X, FILTER, plus=OTHER),
     "slopes": lambda: onednn.weight_gradient(X, FILTER, OTHER),
-    "sum": lambda: onednn.add(X, OTHER),
-    "reversed": lambda: onednn.relu(X[::-1]),
-    "empty": lambda: onednn.relu(X[:0]),
+    "sum": lambda: onednn.combine(ADD, X, OTHER),
+    "reversed": lambda: onednn.activate(RELU, X[::-1]),
+    "empty": lambda: onednn.activate(RELU, X[:0]),
     "statistics": lambda: onednn.normalise(X, Norm(VECTOR, VECTOR, VECTOR, VECTOR[:3], 1e-5, True, False)),
-    "workspace": lambda: onednn.max_pool_backward(X.shape, Window(3, 1), np.zeros(1, np.uint8), X),
+    "workspace": lambda: onednn.pool_backward(MAXIMUM, X.shape, WINDOW, np.zeros(1, np.uint8), X),
     "product": lambda: onednn.matmul(empty((2, 3)), empty((1, 4, 5)), empty((1, 2, 5))),
     "room for a product": lambda: onednn.matmul(empty((2, 3)), empty((1, 3, 5)), empty((1, 2, 4))),
     "float64 product": lambda: onednn.matmul(np.zeros((2, 3)), empty((1, 3, 5)), empty((1, 2, 5))),
@@ -39,18 +41,18 @@ def test_bfloat16_rounds_to_the_nearest_and_ties_to_even():
 
 
 def test_the_cache_of_primitives_is_bounded():
-    x = np.zeros(onednn.CAPACITY + 10, np.float32)
+    x = np.zeros(library.CAPACITY + 10, np.float32)
     for size in range(1, len(x)):
         onednn.copy(x[:size], empty([size]))
-    assert onednn._cached.cache_info().currsize == onednn.CAPACITY
+    assert library._cached.cache_info().currsize == library.CAPACITY
 
 
 def test_the_library_takes_as_many_threads_as_paddle():
-    library = onednn._library()
-    before = library.threads()
+    count = library.loaded().threads
+    before = count()
     try:
         for threads in (3, 1):
             paddle.base.core.set_num_threads(threads)
-            assert library.threads() == threads
+            assert count() == threads
     finally:
         paddle.base.core.set_num_threads(before)

@@ -13,7 +13,7 @@ from psenet.models import ops
 from psenet.models.backbones import Bottleneck, freeze_stages
 from psenet.models.ops import tune
 from psenet.models.ops.batch_norm import freeze, freeze_batch_norm, synchronise_batch_norm
-from psenet.models.ops.cpu import bfloat16, onednn, winograd
+from psenet.models.ops.cpu import bfloat16, library, onednn, winograd
 from psenet.models.ops.layers import (
     Conv,
     ConvBlock,
@@ -23,11 +23,10 @@ from psenet.models.ops.layers import (
     ReLU,
     SlicedPyramidConv,
     TransposedConv,
-    composite,
 )
 from tests.models.test_network import assert_close, build, variable
 
-needs_onednn = pytest.mark.skipif(not onednn.version(), reason="this Paddle has no oneDNN")
+needs_onednn = pytest.mark.skipif(not library.version(), reason="this Paddle has no oneDNN")
 
 
 @pytest.fixture(autouse=True)
@@ -116,7 +115,6 @@ def test_convolving_by_level_is_convolving_the_joined_levels(width, size):
     assert_tuning_changes_nothing(layer, levels)
 
 
-@composite
 class Chain(nn.Sequential):
     pass
 
@@ -183,13 +181,6 @@ def test_a_retained_graph_gives_its_gradients_again_and_counts_its_batch_once():
     assert np.array_equal(model.bn._mean.numpy(), mean)
 
 
-@needs_onednn
-def test_a_second_derivative_is_refused():
-    x = variable(np.random.default_rng(0), 2, 3, 8, 8)
-    with pytest.raises(Exception, match="no second derivative"):
-        paddle.grad(tune(ConvBlock(3, 8, 3), "cpu")(x).sum(), [x], create_graph=True)
-
-
 class Doubled(Conv):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -229,7 +220,7 @@ def test_unknown_layers_and_devices_stay_plain(make, device):
 
 
 def test_without_the_library_plain_layers_run(monkeypatch):
-    monkeypatch.setattr(onednn, "_load", lambda: None)
+    monkeypatch.setattr(library, "_load", lambda: None)
     assert type(tune(build("tiny"), "cpu").det_head.conv1) is SlicedPyramidConv
     with ops.autocast("bfloat16"):
         assert_tuning_changes_nothing(smooth(build("tiny")), images(2, 64, 64))
@@ -291,7 +282,9 @@ def test_bfloat16_is_near_float32_and_gives_float32():
 @pytest.mark.parametrize("faulty", [False, True])
 def test_bfloat16_is_chosen_only_if_its_trial_agrees(faulty, monkeypatch, caplog):
     gradient = onednn.weight_gradient
-    monkeypatch.setattr(onednn, "has_bfloat16_instructions", lambda: True)
+    monkeypatch.setattr(
+        library, "has", lambda wanted, has=library.has: wanted == library.AVX512_BFLOAT16 or has(wanted)
+    )
     if faulty:
         monkeypatch.setattr(onednn, "weight_gradient", lambda x, *rest: gradient(x, *rest) * x.itemsize)
     assert bfloat16.is_fast.__wrapped__() != faulty

@@ -1,0 +1,80 @@
+"""Makes a computation with a backward pass of its own one step of Paddle's autograd.
+
+A `PyLayer` cannot serve: Paddle crashes when `backward` comes to one a second time, as with `retain_graph`. So Paddle's
+graph is made of reshapes that pass one-value tokens along, and hooks swap the real gradients in and out:
+
+    input -> port -> token -> its square -> outlet -> result
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+
+from psenet.system.tensors import sharing
+
+Gradients = Sequence[paddle.Tensor | None]
+
+_ZERO = sharing(np.zeros(1, np.float32))
+
+
+def attach(
+    results: Sequence[paddle.Tensor], inputs: Sequence[paddle.Tensor], backward: Callable[[Gradients], Gradients]
+) -> list[paddle.Tensor]:
+    """The results, as functions of inputs that all want a gradient. None stands for a gradient that nothing gave.
+
+    `backward` runs with gradients enabled exactly if its own are to have a graph.
+    """
+    exchange = _Exchange(inputs, len(results), backward)
+    ports = [_standing_for(one, _ZERO, partial(exchange.give, number)) for number, one in enumerate(inputs)]
+    token = _C_ops.add_n(ports)
+    token.register_hook(exchange.go_back)
+    square = token * token
+    outlets = [_standing_for(square, one, partial(exchange.take, number)) for number, one in enumerate(results)]
+    return [_C_ops.reshape(outlet, outlet.shape) for outlet in outlets]  # so the program's hooks come before ours
+
+
+def _standing_for(parent: paddle.Tensor, values: paddle.Tensor, hook: Callable[..., paddle.Tensor]) -> paddle.Tensor:
+    """A child of `parent` in the graph, with other values. The hook must turn its gradient into one for `parent`."""
+    child = _C_ops.reshape(parent, parent.shape)
+    child.get_tensor()._share_data_with(values.get_tensor())
+    child._register_grad_hook(hook)
+    return child
+
+
+class _Exchange:
+    def __init__(
+        self, inputs: Sequence[paddle.Tensor], results: int, backward: Callable[[Gradients], Gradients]
+    ) -> None:
+        self._inputs = inputs
+        self._backward = backward
+        self._slopes: list[paddle.Tensor | None] = [None] * results
+        self._gradients: dict[int, paddle.Tensor | None] = {}
+
+    def take(self, number: int, slopes: paddle.Tensor) -> paddle.Tensor:
+        self._slopes[number] = slopes
+        return _ZERO.clone()
+
+    def go_back(self, of_token: paddle.Tensor) -> None:
+        """A square's gradient depends on what was squared, so it has a graph exactly under `create_graph`."""
+        slopes = self._slopes
+        self._slopes = [None] * len(slopes)
+        with paddle.set_grad_enabled(not of_token.is_leaf):
+            self._gradients = dict(enumerate(self._backward(slopes)))
+
+    def give(self, number: int, _: paddle.Tensor) -> paddle.Tensor:
+        gradient = self._gradients.pop(number)
+        if gradient is not None:
+            return gradient
+        tensor = self._inputs[number]
+        if tensor.is_leaf and tensor.grad is None:
+            paddle.base.core.eager._add_backward_final_hook(partial(_forget_zeros, tensor))
+        return paddle.zeros(tensor.shape, "float32")
+
+
+def _forget_zeros(tensor: paddle.Tensor) -> None:
+    """Only results that were not used depend on it, so an optimizer must leave it alone."""
+    if tensor.grad is not None and not tensor.grad.numpy().any():
+        tensor.clear_gradient(False)
