@@ -65,7 +65,8 @@ def test_resnet50_reproduces_the_original(tuned, slack, shared):
     model.train()
     losses = pse_loss(model(images), masks, HeadConfig())
     for found, name in zip(losses, ["loss_text", "loss_kernels", "iou_text", "iou_kernel"], strict=True):
-        assert_close(found, original[name], 1e-4 * slack)
+        flips = 3 if tuned and name.startswith("iou") else 1  # these count pixels, and a few lie at the threshold
+        assert_close(found, original[name], 1e-4 * slack * flips)
 
     (losses.text + losses.kernels).mean().backward()
     parameters = dict(model.named_parameters())
