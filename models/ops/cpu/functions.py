@@ -99,7 +99,8 @@ def _window(x: Node, size: Any, stride: Any, padding: Any, dilation: Any = 1) ->
     if isinstance(padding, str) and padding.upper() == "VALID":
         return window
     if isinstance(padding, str):
-        _require(padding.upper() == "SAME" and window.dilation == (1, 1))
+        _require(padding.upper() == "SAME")
+        window = window._replace(dilation=(1, 1))  # as Paddle does
         axes = zip(x.shape[2:], window.size, window.stride, strict=True)
         totals = [max(0, (-(-length // step) - 1) * step + side - length) for length, side, step in axes]
         padding = [part for total in totals for part in (total // 2, total - total // 2)]
@@ -398,6 +399,14 @@ def _silu(graph: Graph, x: Node, inplace: bool = False, name: str | None = None)
 def _leaky_relu(graph: Graph, x: Node, negative_slope: float = 0.01, name: str | None = None) -> Node:
     _require(0 <= negative_slope <= 1)
     return _activate(graph, x, onednn.RECTIFY, negative_slope)
+
+
+@_means(F.prelu)
+def _prelu(graph: Graph, x: Node, weight: Node, data_format: str = "NCHW", name: str | None = None) -> Node:
+    _require(data_format == "NCHW" and weight.shape in ((1,), x.shape[1:2]))
+    slopes = _reshape(graph, weight, [-1, *[1] * (len(x.shape) - 2)])
+    above = _activate(graph, x, onednn.RECTIFY)
+    return _add(graph, _multiply(graph, _add(graph, _negative(graph, above), x), slopes), above)
 
 
 @_means(F.elu)

@@ -1,5 +1,7 @@
 """Convolutions, pixel shuffles and resizing, forward and backward, on the maps of `onednn`."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -15,7 +17,6 @@ from psenet.models.ops.cpu.onednn import ADD, Filter, Norm, Window, as_map
 _BAND_ROWS = 16
 _POINTWISE = Window((1, 1))
 _DEPTHWISE_COLUMNS = 3
-_FEW_PIXELS = 128
 _DOUBLING = Window((2, 2), (2, 2))
 
 #: Takes the sizes of an axis before and after, and gives the float32 (after, before) matrix that resizes it.
@@ -96,35 +97,75 @@ def _cropped(x: np.ndarray, top: int, left: int, height: int, width: int) -> np.
     return crop
 
 
-class PointwiseProduct:
-    """1x1, on so few pixels that packing the weight would take longer than a plain product does."""
+class UnfoldedConvolution:
+    """A plain product of the weight and the map's patches. With few pixels, that is quicker than packing the weight."""
 
     def __init__(self, filter: Filter) -> None:
-        self._weight = filter.weight.reshape(filter.weight.shape[:2])
+        self._filter = filter
+        self._weight = filter.weight.reshape(len(filter.weight), -1)
         self._bias = None if filter.bias is None else filter.bias.reshape(1, -1)
 
     def forward(
         self, inputs: Sequence[np.ndarray], dtype: np.dtype, plus: np.ndarray | None = None, then: Eltwise | None = None
     ) -> np.ndarray:
         (x,) = inputs
-        y = empty_map((len(x), len(self._weight), *x.shape[2:]))
-        onednn.matmul(_pixel_rows(as_map(x)), self._weight.T, _pixel_rows(y), bias=self._bias)
+        y = empty_map(self._filter.shape_after(x.shape))
+        onednn.matmul(self._patches(x, y.shape), self._weight.T, _pixel_rows(y), bias=self._bias)
         return as_map(_finish(y, plus, then), dtype)
 
     def backward(
         self, inputs: Sequence[np.ndarray], slopes: np.ndarray, wanted: Sequence[bool]
     ) -> list[np.ndarray | None]:
-        (x,), (of_x, of_weight) = inputs, wanted
+        (x,) = inputs
         rows = _pixel_rows(as_map(slopes))
-        gradients = [empty_map(x.shape) if of_x else None, empty((*self._weight.shape, 1, 1)) if of_weight else None]
-        if gradients[0] is not None:
-            onednn.matmul(rows, self._weight, _pixel_rows(gradients[0]))
-        if gradients[1] is not None:
-            onednn.matmul(rows.T, _pixel_rows(as_map(x)), gradients[1].reshape(self._weight.shape))
-        return gradients
+        of_x = of_weight = None
+        if wanted[0]:
+            of_patches = onednn.matmul(rows, self._weight, empty((len(rows), self._weight.shape[1])))
+            of_x = self._added_up(of_patches, x.shape, slopes.shape)
+        if wanted[1]:
+            of_weight = empty(self._filter.weight.shape)
+            onednn.matmul(rows.T, self._patches(x, slopes.shape), of_weight.reshape(self._weight.shape))
+        return [of_x, of_weight]
 
     def unpack(self) -> None:
         pass
+
+    def _patches(self, x: np.ndarray, result: Sequence[int]) -> np.ndarray:
+        """(pixels of the result, C * taps)."""
+        window = self._filter.window
+        if window == _POINTWISE:
+            return _pixel_rows(x)
+        padded = _pixels(_cropped(x, -window.before[0], -window.before[1], *self._padded_size(x.shape)))
+        by_tap = np.stack([padded[tap] for tap in self._taps(result)], axis=3).reshape(
+            -1, math.prod(window.size), x.shape[1]
+        )
+        return onednn.as_rows(by_tap.swapaxes(1, 2)).reshape(len(by_tap), -1)
+
+    def _added_up(self, patches: np.ndarray, shape: Sequence[int], result: Sequence[int]) -> np.ndarray:
+        """Each patch is added where it came from."""
+        window = self._filter.window
+        if window == _POINTWISE:
+            return patches.reshape(shape[0], *shape[2:], -1).transpose(0, 3, 1, 2)
+        by_tap = onednn.as_rows(patches.reshape(len(patches), shape[1], -1).transpose(2, 0, 1))
+        padded = np.zeros((shape[0], *self._padded_size(shape), shape[1]), FLOAT32)
+        with np.errstate(all="ignore"):
+            for tap, values in zip(self._taps(result), by_tap, strict=True):
+                padded[tap] += values.reshape(shape[0], *result[2:], -1)
+        return _cropped(padded.transpose(0, 3, 1, 2), *window.before, *shape[2:])
+
+    def _padded_size(self, shape: Sequence[int]) -> list[int]:
+        window = self._filter.window
+        return [sum(parts) for parts in zip(shape[2:], window.before, window.after, strict=True)]
+
+    def _taps(self, result: Sequence[int]) -> list[tuple[slice, ...]]:
+        """The padded pixels (N, H, W, C) that each tap meets."""
+        window = self._filter.window
+        axes = zip(result[2:], window.size, window.stride, window.dilation, strict=True)
+        slices = [
+            [slice(tap * gap, tap * gap + (count - 1) * step + 1, step) for tap in range(side)]
+            for count, side, step, gap in axes
+        ]
+        return list(itertools.product([slice(None)], *slices))
 
 
 class SkippingConvolution:
@@ -282,7 +323,7 @@ class TransposedConvolution:
 
 Kernel = (
     Convolution
-    | PointwiseProduct
+    | UnfoldedConvolution
     | SkippingConvolution
     | ConvolutionByLevel
     | DoublingConvolution
@@ -294,9 +335,12 @@ def convolution(filter: Filter, maps: Sequence[np.ndarray], is_packed_once: bool
     """Of one map, or of the levels of a pyramid."""
     if len(maps) > 1:
         return ConvolutionByLevel(filter, [x.shape[1] for x in maps])
-    has_few_pixels = maps[0].size <= _FEW_PIXELS * maps[0].shape[1]
-    if (filter.window, filter.groups) == (_POINTWISE, 1) and has_few_pixels and not is_packed_once:
-        return PointwiseProduct(filter)
+    (x,) = maps
+    pixels = math.prod(filter.shape_after(x.shape)) // len(filter.weight)
+    # The patches are then no larger than the weight.
+    has_few_pixels = pixels <= len(filter.weight) and not winograd.pays(x, filter)
+    if has_few_pixels and (filter.groups, x.dtype, is_packed_once) == (1, FLOAT32, False):
+        return UnfoldedConvolution(filter)
     return SkippingConvolution(filter) if filter.window.skips else Convolution(filter)
 
 

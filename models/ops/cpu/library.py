@@ -10,7 +10,7 @@ import ctypes
 import math
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache, lru_cache
 from pathlib import Path
@@ -22,8 +22,8 @@ import paddle
 
 #: NumPy has no bfloat16, so its bits lie in uint16, as they do in Paddle's arrays.
 FLOAT32, BFLOAT16, BYTE = np.dtype(np.float32), np.dtype(np.uint16), np.dtype(np.uint8)
-#: How many primitives are kept. A step of ResNet-50 takes under 400, and one of DenseNet-121 under 1,200.
-CAPACITY = 4096
+#: How many primitives are kept. A step of DenseNet-121 takes about 600.
+CAPACITY = 2048
 #: Instruction sets, as bit masks. The first can emulate bfloat16, and the second has it.
 AVX512, AVX512_BFLOAT16 = 0x27, 0xE7
 
@@ -73,7 +73,9 @@ class Library:
         self.engine = c_void_p()
         check(c.dnnl_engine_create(byref(self.engine), _CPU, c_size_t(0)), "engine")
         # The wheel brings two OpenMP runtimes. Asking Paddle's module finds the one that oneDNN was bound to.
-        self.threads = ctypes.PyDLL(paddle.base.libpaddle.__file__).omp_get_max_threads
+        openmp = ctypes.PyDLL(paddle.base.libpaddle.__file__)
+        self.threads = openmp.omp_get_max_threads
+        self.set_threads = openmp.omp_set_num_threads
 
 
 @cache
@@ -99,6 +101,18 @@ def version() -> str | None:
 @cache
 def has(instructions: int) -> bool:
     return bool(loaded().c.dnnl_get_effective_cpu_isa() & instructions == instructions)
+
+
+@contextlib.contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    """For the primitives that this thread makes and runs meanwhile."""
+    library = loaded()
+    before = library.threads()
+    library.set_threads(count)
+    try:
+        yield
+    finally:
+        library.set_threads(before)
 
 
 # Memory

@@ -40,6 +40,7 @@ _DIRECT, _SOFTMAX = 1, 0x30000
 _STORED_STATISTICS, _SCALE_AND_SHIFT, _NORM_RELU = 1, 2 | 4, 8
 #: A stack of up to this many products is worked through by a loop.
 _FEW = 8
+_FEW_THREADS = 4
 _CACHED_BYTES = 2**15
 
 Pair = tuple[int, int]
@@ -436,9 +437,12 @@ def normalise(x: np.ndarray, norm: Norm) -> tuple[np.ndarray, np.ndarray]:
     out = empty_map(x.shape, x.dtype)
     vectors = norm.vectors(x.shape[1])
     arrays = _Operands("dst", src=_by_rows(x), dst=_by_rows(out))
-    forward = primitive(_normalise, *norm.settings(), **arrays)
-    passed = forward.allocate("workspace")
-    forward(**arrays, **vectors, **({"workspace": passed} if norm.relu else {}))
+    threads = library.loaded().threads()
+    # Threads that take statistics together spin while they wait, which is ruinous once another program has a core.
+    with library.on_threads(threads if norm.stored or threads > _FEW_THREADS else 1):
+        forward = primitive(_normalise, *norm.settings(), **arrays)
+        passed = forward.allocate("workspace")
+        forward(**arrays, **vectors, **({"workspace": passed} if norm.relu else {}))
     arrays.finish()
     return out, passed
 

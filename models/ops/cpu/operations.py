@@ -68,12 +68,11 @@ class Convolution(Operation):
 def convolve(
     context: Context,
     kernel: kernels.Kernel,
-    inputs: Sequence[np.ndarray],
+    maps: Sequence[np.ndarray],
     plus: np.ndarray | None,
     then: Eltwise | None,
 ) -> Outcome:
-    """The gradients are those of the inputs, the weight, the bias and `plus`, as in `context.wanted`."""
-    maps = [as_map(x, context.dtype) for x in inputs]
+    """The gradients are those of the maps, the weight, the bias and `plus`, as in `context.wanted`."""
     y = kernel.forward(maps, context.result_dtype, None if plus is None else as_map(plus, plus.dtype), then)
     *wanted, of_bias, _ = context.wanted
     dtype = y.dtype

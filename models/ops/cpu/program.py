@@ -53,7 +53,7 @@ class _Convolving:
     then: Eltwise | None = None
 
     def __call__(self, context: Context, *arrays: Any) -> Outcome:
-        maps = arrays[: self.maps]
+        maps = [onednn.as_map(x, context.dtype) for x in arrays[: self.maps]]
         weight, bias, plus, *vectors = arrays[self.maps :]
         wanted = context.wanted[: self.maps + 3]
         stored = self.norm.stored(*vectors) if self.norm else None

@@ -110,13 +110,17 @@ def convolution(rng, kind=nn.Conv2D):
     most = int(np.min(size)) - 1
     options = {"stride": pair(rng, 1, 3), "dilation": pair(rng, 1, 2), "padding": pair(rng, 0, most)}
     if kind is nn.Conv2D and rng.random() < 0.4:
-        options |= rng.choice(
-            [{"padding": "SAME", "dilation": 1}, {"padding": "VALID"}, {"padding": [0, most, most, most // 2]}]
-        )
+        options |= rng.choice([{"padding": "SAME"}, {"padding": "VALID"}, {"padding": [0, most, most, most // 2]}])
     if kind is nn.Conv2DTranspose:
         options |= rng.choice([{}, {"stride": 3, "output_padding": pair(rng, 0, 2)}])
     layer = kind(inputs, outputs, size, groups=groups, bias_attr=rng.choice([None, False]), **options)
     return layer, maps(rng, inputs, least=9)
+
+
+def few_pixels(rng):
+    size = pair(rng, 1, 3)
+    options = {"stride": pair(rng, 1, 2), "dilation": pair(rng, 1, 2), "padding": int(np.min(size)) - 1}
+    return nn.Conv2D(5, 200, size, bias_attr=rng.choice([None, False]), **options), tensor(rng.randint(1, 2), 5, 5, 6)
 
 
 def depthwise(rng):
@@ -173,7 +177,7 @@ def resizing(rng):
 
 ACTIVATIONS = [
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.Hardswish, nn.Hardsigmoid, nn.Sigmoid, nn.Silu, nn.Swish),
-    *(nn.GELU, lambda: nn.GELU(True), nn.Tanh, nn.Mish, nn.Softmax, lambda: nn.Softmax(1)),
+    *(nn.GELU, lambda: nn.GELU(True), nn.Tanh, nn.Mish, nn.PReLU, nn.Softmax, lambda: nn.Softmax(1)),
 ]
 
 
@@ -263,7 +267,7 @@ MAKERS = {
     "transposed convolution": lambda rng: convolution(rng, nn.Conv2DTranspose),
     "activation": lambda rng: (nn.Sequential(nn.Conv2D(3, 9, 1), rng.choice(ACTIVATIONS)()), maps(rng, 3) * 4),
     **{make.__name__: make for make in (depthwise, batch_norm, layer_norm, pooling, resizing, chain, broadcasting)},
-    **{make.__name__: make for make in (shapes, products, dropout, transformer)},
+    **{make.__name__: make for make in (few_pixels, shapes, products, dropout, transformer)},
 }
 
 
