@@ -10,6 +10,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module, as for python -m")
     options.add_nprocs(parser)
     options.add_device(parser)
+    add(
+        "--fast-cpu",
+        action=argparse.BooleanOptionalAction,
+        help="fast CPU kernels for all layers and optimizers, or for none; default: for the states of a Run",
+    )
+    add(
+        "--amp",
+        metavar="TYPE",
+        choices=("bfloat16", "float32", "auto"),
+        help="what the fast CPU kernels compute in: bfloat16, float32, or auto for the faster one; default: float32",
+    )
     options.add_run_folder(parser, "script", resume_takes_folder=False)
     options.add_limits(parser)
     add(
@@ -25,10 +36,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from psenet.launcher.engine.session import FolderOptions, Limits
+    from psenet.launcher.engine.tuning import Tuning
     from psenet.launcher.runtime.launchers import find_cluster
     from psenet.launcher.script import Script, run_script
 
-    script = Script(arguments.script, arguments.arguments, arguments.is_module, arguments.restart_args)
+    tuning = Tuning(arguments.fast_cpu, arguments.amp)
+    script = Script(arguments.script, arguments.arguments, arguments.is_module, arguments.restart_args, tuning)
     folder = FolderOptions(arguments.checkpoint, arguments.resume, arguments.overwrite, arguments.reload_data)
     limits = Limits(
         stop_after=arguments.stop_after,

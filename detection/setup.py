@@ -38,7 +38,6 @@ class DetectorInputs(TaskInputs):
         *(f"data.train.{name}" for name in PATH_KEYS),  # the data's fingerprint tells whether it has only moved
     )
     guards_its_data = True
-    has_cpu_amp = True
 
     def __init__(self) -> None:
         self._snapshot = Snapshot()

@@ -26,14 +26,15 @@ def evaluate_task(
     saved = open_model(store_at(location).fetch(Need.MODEL))
     loaded = load_config(config or saved.config, overrides)
     assert isinstance(loaded, TaskConfig)
-    place(device, 1).activate()
+    placement = place(device, 1)
+    placement.activate()
     with asking("Building the task and its validation set"):
         task = build_task(loaded.task)
         dataset = task.build_dataset("val")
     call = f'{type(task).__name__}.build_dataset("val")'
     if dataset is None:
         raise ConfigError(f"{call} returned None, so there is nothing to evaluate on. Return a validation set.")
-    model = _load_model(task, saved)
+    model = placement.accelerator.tune(_load_model(task, saved), loaded.train_cfg.fast_cpu)
     means = _average(task, model, _batches(dataset, loaded.data.batch_size))
     if not means:
         raise DataError(f"{call} returned an empty data set. Check where it looks for its data.")

@@ -16,6 +16,7 @@ from typing import Any
 
 from psenet.errors import ConfigError, RunError
 from psenet.launcher.engine.session import FolderOptions, Limits, ScriptSession
+from psenet.launcher.engine.tuning import Tuning
 from psenet.launcher.parent import Outcome, Parent, Program
 from psenet.launcher.runs.checkpoint import json_digest
 from psenet.launcher.runs.destination import Destination
@@ -24,10 +25,10 @@ from psenet.launcher.runtime.cluster import Cluster
 from psenet.launcher.runtime.launch import as_plain_program
 from psenet.launcher.runtime.link import Link, Phase, Stopped
 from psenet.launcher.runtime.node import Work
-from psenet.launcher.runtime.placement import Placement
+from psenet.launcher.runtime.placement import Placement, Resources
 from psenet.launcher.runtime.rendezvous.follower import Follower
 from psenet.launcher.runtime.rendezvous.leader import Leader
-from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts
+from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts, Identity
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.system import files
 from psenet.system.logs import counted
@@ -47,6 +48,7 @@ class Script:
     is_module: bool = False
     #: Added to the arguments at each restart.
     restart_arguments: str = ""
+    tuning: Tuning = Tuning()
     #: Whether its first weights must be the same each time, although it may not seed them itself.
     is_seeded: bool = False
 
@@ -93,13 +95,18 @@ def run_script(
 class _Scripting(Program):
     def __init__(self, parent: Parent, script: Script, options: FolderOptions) -> None:
         self._facts = {"script": script.fingerprint()}
-        super().__init__(parent, options.destination(script.name), {})
+        super().__init__(parent, options.destination(script.name), script.tuning.settings())
         self._script = script
         self._options = options
 
     @property
     def digest(self) -> str:
         return json_digest({**self._facts, "arguments": list(self._script.arguments)})
+
+    def introduce(self, before: Resources | None) -> tuple[Identity, Placement]:
+        identity, placement = super().introduce(before)
+        self._script.tuning.check(placement.accelerator)
+        return identity, placement
 
     def lead(self, leader: Leader, placement: Placement) -> Outcome:
         parent = self.parent
@@ -117,6 +124,8 @@ class _Scripting(Program):
         _log.info(f"Using {placement.own_share()}. Each rank's output goes to {self.destination.folder.logs}.")
         with session:
             parent.run(self, session, leader, supervisor)
+        if session.recorder is None:
+            script.tuning.explain_without_run()
         return _outcome(parent, session, self._options)
 
     def set_up(self, follower: Follower, setup: Any, number: int) -> Facts:
@@ -156,10 +165,11 @@ def _run_in_rank(script: Script, group: Any) -> None:
         paddle.seed(0)
     as_plain_program(group.link)
     _count_progress(group.link)
+    script.tuning.apply_to_process(group)
     sys.argv = [script.target, *script.arguments]
     sys.path.insert(0, os.getcwd() if script.is_module else str(Path(script.target).resolve().parent))
     group.link.enter(Phase(f"running {script.target}"))
-    with closing_run(group):
+    with closing_run(group, script.tuning):
         try:
             if script.is_module:
                 runpy.run_module(script.target, run_name="__main__", alter_sys=True)
@@ -179,6 +189,8 @@ def _count_progress(link: Link) -> None:
     from paddle.io.dataloader import dataloader_iter
     from paddle.optimizer import Optimizer
 
+    from psenet.launcher.engine.quickening import Steps
+
     last = 0.0
 
     def counting(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -194,6 +206,7 @@ def _count_progress(link: Link) -> None:
         return counted_method
 
     Optimizer._apply_optimize = counting(Optimizer._apply_optimize)
+    Steps.__call__ = counting(Steps.__call__)  # type: ignore[method-assign]
     for kind in (dataloader_iter._DataLoaderIterSingleProcess, dataloader_iter._DataLoaderIterMultiProcess):
         kind.__next__ = counting(kind.__next__)
 

@@ -18,6 +18,7 @@ from psenet.launcher.engine.job import Job, check_batch, plan_job
 from psenet.launcher.engine.schedule import Schedule
 from psenet.launcher.engine.session import Limits, Session
 from psenet.launcher.engine.task import Task
+from psenet.launcher.engine.tuning import Tuning
 from psenet.launcher.parent import Outcome, Parent, Program
 from psenet.launcher.runs.checkpoint import Checkpoint
 from psenet.launcher.runs.dashboards import check_dashboards
@@ -217,7 +218,7 @@ def _train_rank(job: Job, group: Any) -> bool:
     from psenet.launcher.engine.hosts import closing_run  # the parent has no use for the loop's imports
     from psenet.launcher.engine.loop import train_task
 
-    with closing_run(group):
+    with closing_run(group, Tuning(fast_cpu=False)):  # the trainer has tuned what its options ask for
         return train_task(job, group)
     return False  # it was stopped
 

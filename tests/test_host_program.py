@@ -43,6 +43,24 @@ def test_its_logging_stays_as_it_was(python, before, call):
     assert "unasked" not in said
 
 
+PADDLES_OWN = """
+import paddle
+from paddle import nn, optimizer
+def state():
+    owners = paddle, paddle.Tensor, nn.functional, nn.Layer, nn.Conv2D, optimizer.Optimizer, optimizer.Adam
+    return [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
+found = state()
+import psenet
+for name in psenet.__all__:
+    getattr(psenet, name)
+assert state() == found
+"""
+
+
+def test_importing_it_changes_nothing_in_paddle(python):
+    python("-c", PADDLES_OWN).finish()
+
+
 IN_A_THREAD = """
 import signal, sys, threading, psenet
 signal.signal(signal.SIGTERM, lambda *_: print("handled"))

@@ -119,6 +119,37 @@ class Bare(psenet.Task):
         return F.cross_entropy(model(batch[0]), batch[1])
 
 
+def picture(index):
+    """An image of 3 x 16 x 16, and its brightest channel."""
+    image = np.random.default_rng(index).normal(size=(3, 16, 16)).astype(np.float32)
+    return image, int(image.mean(axis=(1, 2)).argmax())
+
+
+def convolutional(groups=1):
+    layers = [nn.Conv2D(3, 32, 3, padding=1), nn.ReLU(), nn.Conv2D(32, 32, 3, groups=groups), nn.BatchNorm2D(32)]
+    return nn.Sequential(*layers, nn.Dropout(0.2), nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(32, 3))
+
+
+class Pictures(Bare):
+    def __init__(self, groups=1, has_hook=False, is_stream=False):
+        self.groups = groups
+        self.has_hook = has_hook
+        self.is_stream = is_stream
+
+    def build_model(self):
+        model = convolutional(self.groups)
+        if self.has_hook:
+            model[1].register_forward_post_hook(lambda *_: None)
+        return model
+
+    def build_dataset(self, split):
+        pictures = map(picture, range(LENGTHS[split]))
+        return pictures if self.is_stream else list(pictures)
+
+    def evaluate(self, model, batch):
+        return {"error": self.loss(model, batch)}
+
+
 class Files(Bare):
     """Its items are paths."""
 

@@ -64,8 +64,10 @@ class TrainConfig:
     freeze_bn: bool = False
     #: BatchNorm statistics over the global batch.
     sync_bn: bool = False
-    #: Mixed precision; True means float16. `auto` becomes the device's fastest type when a run starts.
+    #: Mixed precision; True means float16. `auto` becomes the model's fastest type when a run starts.
     amp: bool | Literal["float16", "bfloat16", "auto"] = False
+    #: On a CPU, whether the layers and the optimizer take psenet's kernels, or Paddle's own.
+    fast_cpu: bool = True
     #: Split each rank's share into this many passes. The global batch stays the same.
     accumulate: PositiveInt = 1
     #: The largest norm of the whole gradient. 0 or None does not clip.

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 
 from psenet.datasets.loading.order import Draw, rank_share
 from psenet.datasets.loading.seeding import mixed, same_everywhere, seed_all, seed_host, seed_if_drawing
+from psenet.datasets.loading.transport import pack, unpack_here
 from psenet.errors import DataChangedError, DataError, PSENetError
 from psenet.launcher.engine.feeds import Splitter, WholeBatches
 from psenet.launcher.engine.job import Job
@@ -89,6 +91,21 @@ class TaskData:
                 place = number * self._run.ranks + self._run.rank
                 seed_all(mixed(self._job.options.seed, place, stream=_VALIDATION_STREAM))
             yield pair
+
+
+def first_batch(job: Job) -> list[Part]:
+    """That of one rank, loaded in this process and with no run."""
+    size = job.order.batch_size
+    passes = job.passes(1) * (job.shards or 1)
+    if job.plan.length is None:
+        task = job.new_task()
+        pairs = _collate_stream(task, passes, True, list(itertools.islice(task.build_dataset("train"), size)))
+    else:
+        items = _Items(job.make_task, "train", job.plan.length, job.options.seed)
+        (draws,) = job.order.batches(range(1))
+        sizes = [len(rank_share(size, number, passes)) for number in range(passes)]
+        pairs = _collate(sizes, [items[draw] for draw in draws])
+    return [Part(*pair) for pair in unpack_here(pack(pairs))]
 
 
 class _Sampler:

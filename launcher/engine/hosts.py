@@ -12,6 +12,7 @@ from typing import ClassVar
 from psenet.errors import CheckpointError, ConfigError
 from psenet.launcher.engine.display import Display
 from psenet.launcher.engine.session import Limits, ScriptSession
+from psenet.launcher.engine.tuning import Tuning
 from psenet.launcher.runtime.in_process import group_here, rescue
 from psenet.launcher.runtime.launchers import is_one_of_several_pods
 from psenet.launcher.runtime.link import Stopped
@@ -30,6 +31,8 @@ class Host:
 
     #: That of the process's open run.
     current: ClassVar["Host | None"] = None
+    #: What the command asks of the run that this process may make.
+    tuning: ClassVar[Tuning] = Tuning()
 
     def __init__(self, group: ProcessGroup, close: Close) -> None:
         self.group = group
@@ -154,9 +157,10 @@ def attach(close: Close) -> Host:
 
 
 @contextlib.contextmanager
-def closing_run(group: ProcessGroup) -> Iterator[None]:
+def closing_run(group: ProcessGroup, tuning: Tuning) -> Iterator[None]:
     """Around all that a rank runs for a parent that records. A stop ends that as its own end does."""
     group.link.has_recorder = True
+    Host.tuning = tuning
     try:
         try:
             with outages.watched(group.link.watch_outage):
@@ -171,6 +175,7 @@ def closing_run(group: ProcessGroup) -> Iterator[None]:
         pass
     finally:
         Host.current = None
+        Host.tuning = Tuning()
 
 
 def _is_interactive() -> bool:

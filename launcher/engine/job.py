@@ -180,6 +180,11 @@ def _check_stream(options: TrainConfig) -> None:
 
 def _check_devices(options: TrainConfig, placement: Placement) -> None:
     accelerator = placement.accelerator
+    if options.precision and accelerator.is_host and not options.fast_cpu:
+        raise ConfigError(
+            f"train_cfg.amp is {options.amp!r}, and train_cfg.fast_cpu is False. Without the fast kernels a CPU has "
+            "only float32. Set -o train_cfg.amp=False, or for bfloat16 -o train_cfg.fast_cpu=True."
+        )
     if options.precision and options.precision not in accelerator.precisions():
         raise ConfigError(
             f"train_cfg.amp is {options.amp!r}, which works only on GPUs and other devices that have that type, and "

@@ -8,7 +8,7 @@ step reads the settings anew, so a program may change either at any time.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,24 @@ def quicken(optimizer: paddle.optimizer.Optimizer, threads: int) -> Callable[[],
     """
     if type(optimizer) not in _RULES or "_apply_optimize" in vars(optimizer):
         return lambda: None
-    optimizer._apply_optimize = _Steps(optimizer, threads)
+    optimizer._apply_optimize = Steps(optimizer, threads)
     return partial(vars(optimizer).pop, "_apply_optimize", None)
+
+
+def quicken_all(threads: int) -> None:
+    """Every optimizer that this process makes from now on."""
+
+    def quickening(construct: Callable[..., None]) -> Callable[..., None]:
+        @wraps(construct)
+        def construct_quick(optimizer: paddle.optimizer.Optimizer, *arguments: Any, **options: Any) -> None:
+            construct(optimizer, *arguments, **options)
+            quicken(optimizer, threads)
+
+        return construct_quick
+
+    kind: Any
+    for kind in _RULES:
+        kind.__init__ = quickening(kind.__init__)
 
 
 @dataclass(slots=True)
@@ -51,7 +67,7 @@ class _Update:
     scale: float = 1
 
 
-class _Steps:
+class Steps:
     """Stands in for `_apply_optimize`, which clips, regularises and updates one group of parameters."""
 
     def __init__(self, optimizer: Any, threads: int) -> None:

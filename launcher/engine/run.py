@@ -41,7 +41,8 @@ class Run:
 
     `states` maps any names to layers, optimizers, schedulers, scalers, tensors, or objects with `state_dict` and
     `set_state_dict`. At a resume they are restored here. The state `model` is saved as `checkpoint.pdparams`.
-    An optimizer among them averages its gradients over the ranks when it steps.
+    An optimizer among them averages its gradients over the ranks when it steps. On a CPU, the layers and the
+    optimizers take faster kernels until the run is closed.
 
     `best` names the validation value that chooses `best.pdparams`, with a minus before one that should fall.
     `save_every` is in steps, and 0 leaves the pace to the run. `checkpoint`, `resume` and `overwrite` are the options
@@ -93,6 +94,7 @@ class Run:
         )
         self._host.wait_until_sent = self._checkpointer.wait_until_sent
         self._updates = Updates(states, self._states, self._group, self._checkpointer.before_update)
+        self._tuned = self._host.tuning.apply_to_states(states.values(), self._group)
         self._pace = Pace(self._group, self._start.seconds_left)
         self._began = time.monotonic()
         self._fingerprint = self._restorer.fingerprint
@@ -310,6 +312,7 @@ class Run:
         if self._is_closed:
             return
         self._is_closed = True
+        self._tuned.close()
         stopped = error if isinstance(error, Stopped) else self._stopped
         with self._host.closing(None if stopped else error):
             self._feeds.close()

@@ -215,7 +215,11 @@ def build_task(section: TaskSection) -> Task:
 
 
 def model_shapes(task: Task) -> dict[str, Shape]:
-    """The model is built on the CPU, so the parent takes no device's memory. A calling program notices nothing."""
+    return {key: tuple(tensor.shape) for key, tensor in model_to_inspect(task).state_dict().items()}
+
+
+def model_to_inspect(task: Task) -> "paddle.nn.Layer":
+    """It is built on the CPU, so the parent takes no device's memory. A calling program notices nothing."""
     import paddle
 
     with asking(f"{type(task).__name__}.build_model"):
@@ -225,7 +229,7 @@ def model_shapes(task: Task) -> dict[str, Shape]:
             f"{type(task).__name__}.build_model returned a {type(model).__name__} with nothing to train. "
             "Return a paddle.nn.Layer that has parameters."
         )
-    return {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    return model
 
 
 @contextlib.contextmanager

@@ -38,19 +38,17 @@ class Trainer:
         group: ProcessGroup,
         noun: str = "samples",
         shards: int | None = None,
-        fast_cpu: bool = True,
     ) -> None:
         self._task = task
         self._options = options
         self._group = group
         self._noun = noun
-        self._fast_cpu = fast_cpu
         self.model = build_model(task, options.seed)
         if options.freeze_bn:
             freeze_batch_norm(self.model)
         if options.sync_bn and group.size > 1:
             synchronise_batch_norm(self.model, group)
-        group.accelerator.tune(self.model)
+        group.accelerator.tune(self.model, options.fast_cpu)
         self._scheduler: LRScheduler | None = None
         #: Those that the task's own optimizer has, and its model lacks.
         self._extra: dict[str, paddle.Tensor] = {}
@@ -60,7 +58,7 @@ class Trainer:
         self._shards = Shards(shards, options.seed, task, self.model, parameters, group) if shards else None
         self._exchange = Exchange(parameters, group, may_overlap=True)
         self._scaler = LossScaler() if options.precision == "float16" else None
-        self._average = MovingAverage(self.model, options.ema, group.threads, fast_cpu) if options.ema else None
+        self._average = MovingAverage(self.model, options.ema, group.threads, options.fast_cpu) if options.ema else None
         self._keys: list[str] | None = None
 
     def states(self) -> dict[str, Any]:
@@ -139,7 +137,7 @@ class Trainer:
         parameters = dict(self.model.named_parameters())
         own = self._task.build_optimizer(self.model, self._options.lr)
         if own is None:
-            return build_optimizer(parameters, self._options, self._group.threads, self._fast_cpu)
+            return build_optimizer(parameters, self._options, self._group.threads, self._options.fast_cpu)
         if not isinstance(own, paddle.optimizer.Optimizer) or isinstance(own, paddle.optimizer.LBFGS):
             raise ConfigError(
                 f"build_optimizer returned a {type(own).__name__} that cannot be used. Return one of "
@@ -150,7 +148,7 @@ class Trainer:
         known = set(map(id, parameters.values()))
         extra = [parameter for parameter in parameters_of(own) if id(parameter) not in known]
         self._extra = {f"parameter {number}": parameter for number, parameter in enumerate(extra)}
-        return Optimizer(own, parameters | self._extra, self._group.threads, self._fast_cpu)
+        return Optimizer(own, parameters | self._extra, self._group.threads, self._options.fast_cpu)
 
     def _add_up(self, parts: Sequence[Part], share: float, step: int, scale: float) -> list[float]:
         """Leaves the whole batch's gradients. Returns its means, and then the gradients' squared norm."""

@@ -9,7 +9,6 @@ import paddle
 
 from psenet.launcher.engine.clipping import before_clipping
 from psenet.launcher.engine.gradients import Exchange
-from psenet.launcher.engine.quickening import quicken
 from psenet.launcher.engine.slots import parameters_of
 from psenet.launcher.engine.states import NamedStates, OptimizerState
 from psenet.launcher.runtime.process_group import ProcessGroup
@@ -36,7 +35,6 @@ class Updates:
         named: NamedStates,
         group: ProcessGroup,
         before_update: Callable[[], None],
-        fast_cpu: bool = True,
     ) -> None:
         #: This rank's part of the present batch.
         self.share = 1 / group.size
@@ -55,8 +53,6 @@ class Updates:
                 self._followed[id(value)] = _Followed(value, adapter, exchange)
                 self._hook(value, "step", functools.partial(self._step, value))
                 self._hook(value, "minimize", functools.partial(self._step, value))
-                if fast_cpu:
-                    self._undoings.append(quicken(value, group.threads))
             elif isinstance(value, paddle.amp.GradScaler):
                 self._hook(value, "_unscale", self._average)  # before it looks for an overflow, so that all ranks agree
             elif hasattr(value, "own_keys") and hasattr(value, "step"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from psenet.errors import InputError
@@ -56,8 +56,12 @@ class Accelerator:
         return "float16", "bfloat16"
 
     def fastest_precision(self) -> str | None:
-        """What `amp=auto` takes. None is float32, since Paddle cannot tell what a plug-in's device is good at."""
+        """None is float32, since Paddle cannot tell what a plug-in's device is good at."""
         return None
+
+    def precision_for(self, build_model: Callable[[], Any]) -> str | None:
+        """What `amp=auto` takes. The model is built only if the choice depends on it."""
+        return self.fastest_precision()
 
     def emulates(self, precision: str) -> bool:
         """Whether that one of `precisions` is slower than float32 here."""
@@ -123,11 +127,11 @@ class Accelerator:
         """Have a `paddle.inference.Config` use a device."""
         config.enable_custom_device(self.name, index)
 
-    def tune(self, model: Any) -> Any:
-        """The fast form of a plain network, with the same parameters."""
+    def tune(self, model: Any, fast_cpu: bool = True) -> Any:
+        """Ready a network for this device, in place. Its parameters stay the same."""
         from psenet.models.ops import tune
 
-        return tune(model, self.name)
+        return tune(model, self.name, fast=fast_cpu)
 
 
 class Cpu(Accelerator):
@@ -140,6 +144,12 @@ class Cpu(Accelerator):
 
     def fastest_precision(self) -> str | None:
         return next((precision for precision in self.precisions() if not self.emulates(precision)), None)
+
+    def precision_for(self, build_model: Callable[[], Any]) -> str | None:
+        from psenet.models.ops.cpu import bfloat16
+
+        precision = self.fastest_precision()
+        return precision if precision and bfloat16.suits(build_model()) else None
 
     def emulates(self, precision: str) -> bool:
         from psenet.models.ops import has_fast_bfloat16

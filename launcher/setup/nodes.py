@@ -14,7 +14,7 @@ from psenet.configs.loader.draft import Draft, plain_copy
 from psenet.configs.schema import RunConfig
 from psenet.configs.schema.training import AUTO, LoaderConfig, TrainConfig
 from psenet.errors import CheckpointError, ConfigError
-from psenet.launcher.engine.task import Task
+from psenet.launcher.engine.task import Task, asking, model_to_inspect
 from psenet.launcher.runs import migrations
 from psenet.launcher.runs.checkpoint import Damaged, flat_config
 from psenet.launcher.runs.inputs import INPUTS, Inputs, as_stored, read_inputs, records_folder, write_inputs
@@ -134,9 +134,8 @@ def lead(command: Command, continued: Path | None, saved_config: dict[str, Any] 
         if config.data.shards:  # what is fitted to the machine must not depend on the ranks either
             placement = replace(placement, ranks=config.data.shards, local_ranks=1, threads=1)
         config = task_inputs.resolve(config, saved, placement)
-    if config.train_cfg.amp == AUTO:
-        amp = saved.train_cfg.amp if saved else _fastest_amp(task_inputs, placement)
-        config = with_value(config, "train_cfg.amp", amp)
+        if config.train_cfg.amp == AUTO:
+            config = with_value(config, "train_cfg.amp", _auto_amp(config, saved, task_inputs, placement))
     if stored and command.asked:
         typed = command.draft()
         task_inputs.relocate(typed.values, here, here)
@@ -192,10 +191,18 @@ def _inputs_to_store(command: Command, draft: Draft, stored: Inputs | None) -> I
     return inputs
 
 
-def _fastest_amp(task_inputs: TaskInputs, placement: Placement) -> str | bool:
-    if placement.accelerator.is_host and not task_inputs.has_cpu_amp:
+def _auto_amp(config: RunConfig, saved: RunConfig | None, task_inputs: TaskInputs, placement: Placement) -> str | bool:
+    if placement.accelerator.is_host and not config.train_cfg.fast_cpu:
         return False
-    precision = placement.accelerator.fastest_precision()
+    if saved:
+        return saved.train_cfg.amp
+
+    def build_model() -> Any:
+        with asking("Building the task"):
+            task = task_inputs.task_maker(config)()
+        return model_to_inspect(task)
+
+    precision = placement.accelerator.precision_for(build_model)
     if precision:
         _log.info(f"Computing in {precision}, the fastest type here. For float32, set -o train_cfg.amp=False.")
     return precision or False

@@ -24,8 +24,6 @@ class TaskInputs:
     incidental: tuple[str, ...] = ("data.num_workers", "train_cfg.patience", *(f"train_cfg.{n}" for n in _OPTIONS))
     #: Whether it tells for itself if its data is still the run's.
     guards_its_data = False
-    #: Whether its layers have a faster type than float32 on a CPU.
-    has_cpu_amp = False
 
     def relocate(self, values: dict[str, Any], before: Path, now: Path) -> None:
         """Make the paths in a config absolute. They were given in the folder `before`, which is `now` now."""

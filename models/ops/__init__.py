@@ -32,6 +32,11 @@ def tune(model: nn.Layer, device: str, *, fast: bool = True, precision: str | No
     return model
 
 
+def untune(model: nn.Layer) -> None:
+    """Its calls are Paddle's own again."""
+    calls.untune(model)
+
+
 def tune_all(precision: str | None = None) -> None:
     """Every layer that this process calls on a CPU, for a program whose models we never see."""
     if library.version():
