@@ -12,9 +12,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_device(parser)
     add(
         "--fast-cpu",
-        action=argparse.BooleanOptionalAction,
-        help="fast CPU kernels for all layers and optimizers, or for none; default: for the states of a Run",
+        action="store_const",
+        const=True,
+        help="use the fast CPU kernels for all layers and optimizers; default: only for the states of a Run",
     )
+    add("--no-fast-cpu", dest="fast_cpu", action="store_const", const=False, help="use only Paddle's own kernels")
     add(
         "--amp",
         metavar="TYPE",
