@@ -17,10 +17,9 @@ import numpy as np
 import paddle
 from paddle import nn
 from paddle.nn import functional as F
-from paddle.utils import flatten
 
 from psenet.models.ops.cpu import operations, profile, regions
-from psenet.models.ops.cpu.graph import Node, Unsupported
+from psenet.models.ops.cpu.graph import Graph, Node, Unsupported
 from psenet.models.ops.cpu.library import FLOAT32
 from psenet.models.ops.cpu.tracing import PLAIN, Trace
 
@@ -29,9 +28,10 @@ precision: ContextVar[np.dtype | None] = ContextVar("precision", default=None)
 
 #: The attribute of a tuned layer: how many weights it has, which is infinite with convolutions, and its type.
 _MARK = "_fast_on_cpu"
-#: The functions that may be worth a graph of their own, where layers and programs look them up.
+#: The functions that may be worth a graph of their own, where layers and programs look them up. No activation is
+#: among them, since programs keep those, and ask whether `self.activation is F.gelu`.
 _FUNCTIONS = (
-    (F, "conv2d conv2d_transpose batch_norm layer_norm linear softmax gelu silu swish mish"),
+    (F, "conv2d conv2d_transpose batch_norm layer_norm linear softmax"),
     (F, "max_pool2d avg_pool2d adaptive_avg_pool2d interpolate upsample"),
     (F.conv, "_conv_nd"),
     (nn.layer.norm, "batch_norm layer_norm"),
@@ -108,12 +108,23 @@ def _try(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], in
     try:
         with profile.timed():
             results = trace.run(function, arguments, keywords)
+            _require_no_views(trace.graph, _nodes(results))
     except (Unsupported, Exception) as error:  # Paddle raises it again if it is the program's own
         _note_refusal(trace, function, trace.graph.obstacle or repr(error))
     else:
-        return _compute(trace, results) if trace.graph.pays else _without_tuning(in_paddle)
+        serves = trace.graph.pays and not regions.would_spread_infinities(trace.graph)
+        return _compute(trace, results) if serves else _without_tuning(in_paddle)
     with _functions_taken_over:
         return in_paddle()
+
+
+def _require_no_views(graph: Graph, results: list[Node]) -> None:
+    """Our results have their own memory, so a change to one would not show in a tensor that it is a view of."""
+    for node in results:
+        while isinstance(node.operation, operations.VIEWS):
+            node = node.inputs[0]
+            if (node.operation is None or node in results) and graph.pays:
+                raise graph.refuse("a result that is a view of an input or of another result")
 
 
 def _note_refusal(trace: Trace, function: Any, reason: str) -> None:
@@ -124,16 +135,23 @@ def _note_refusal(trace: Trace, function: Any, reason: str) -> None:
 
 
 def _compute(trace: Trace, results: Any) -> Any:
-    nodes = [node for node in dict.fromkeys(flatten(results)) if node and node.operation]
+    tensors = {node: node.tensor for node in _nodes(results)}
+    nodes = [node for node in tensors if node.operation]
     if profile.current:
         profile.current.fast.update(type(node.operation).__name__ for node in trace.graph.nodes)
-    tensors = dict(zip(nodes, regions.compute(trace.graph, nodes, _state.dtype or FLOAT32), strict=True))
+    tensors |= zip(nodes, regions.compute(trace.graph, nodes, _state.dtype or FLOAT32), strict=True)
     return _with_tensors(results, tensors)
+
+
+def _nodes(value: Any) -> list[Node]:
+    if isinstance(value, Node):
+        return [value]
+    return [node for item in (value.values() if isinstance(value, dict) else value or ()) for node in _nodes(item)]
 
 
 def _with_tensors(value: Any, tensors: dict[Node, paddle.Tensor]) -> Any:
     if isinstance(value, Node):
-        return tensors.get(value, value.tensor)
+        return tensors[value]
     if isinstance(value, dict):
         return type(value)({key: _with_tensors(item, tensors) for key, item in value.items()})
     return value and type(value)([_with_tensors(item, tensors) for item in value])

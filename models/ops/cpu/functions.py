@@ -397,7 +397,7 @@ def _silu(graph: Graph, x: Node, inplace: bool = False, name: str | None = None)
 
 @_means(F.leaky_relu)
 def _leaky_relu(graph: Graph, x: Node, negative_slope: float = 0.01, name: str | None = None) -> Node:
-    _require(0 <= negative_slope <= 1)
+    _require(0 < negative_slope <= 1)
     return _activate(graph, x, onednn.RECTIFY, negative_slope)
 
 
@@ -581,6 +581,7 @@ def _transpose(graph: Graph, x: Node, perm: Any, name: str | None = None) -> Nod
 @_means(operator.getitem)
 def _index(graph: Graph, x: Node, index: Any) -> Node:
     parts = list(index) if isinstance(index, tuple) else [index]
+    _require(not any(isinstance(part, Node) and part.shape for part in parts))  # those would keep their axis
     place = parts.index(...) if ... in parts else len(parts)
     parts[place : place + 1] = [slice(None)] * (len(x.shape) - len(parts) + (... in parts))
     chosen = [

@@ -1,5 +1,6 @@
 """What a traced call would compute: its operations in order, and the tensors that they read."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,9 @@ import paddle
 from psenet.models.ops.cpu.operations import Operation
 
 Shape = tuple[int, ...]
+
+#: With fewer values than this for each operation, our Python takes longer than Paddle's arithmetic.
+LEAST_VALUES_FOR_EACH = 2**10
 
 
 class Unsupported(BaseException):
@@ -53,6 +57,9 @@ class Graph:
     @property
     def pays(self) -> bool:
         """Whether it gains more than the change from Paddle's tensors and back costs."""
+        values = sum(math.prod(node.shape) for node in (*self.sources, *self.nodes))
+        if values < LEAST_VALUES_FOR_EACH * len(self.nodes):
+            return False
         return any(node.operation and node.operation.pays(node.shape, node.inputs[0].shape) for node in self.nodes)
 
     def refuse(self, reason: str) -> Unsupported:

@@ -42,6 +42,8 @@ _STORED_STATISTICS, _SCALE_AND_SHIFT, _NORM_RELU = 1, 2 | 4, 8
 _FEW = 8
 _FEW_THREADS = 4
 _CACHED_BYTES = 2**15
+#: In bfloat16.
+_INFINITY, _MINUS_INFINITY = 0x7F80, 0xFF80
 
 Pair = tuple[int, int]
 
@@ -150,8 +152,22 @@ def activate(function: Eltwise, x: np.ndarray, out: np.ndarray | None = None) ->
     """`out` may be `x`."""
     expect(x.shape, out=out)
     out = empty_like(x) if out is None else out
+    if hides_nan(function) and _has_nan(x):
+        exact = as_dense(x, FLOAT32)
+        return copy(np.where(np.isnan(exact), exact, activate(function, np.nan_to_num(exact))), out)
     _Operands("dst", src=_flat(x), dst=_flat(out)).run(_activate, function)
     return out
+
+
+def hides_nan(function: Eltwise) -> bool:
+    """Whether oneDNN makes a number of it, and Paddle does not. Such a function cannot be a post-op."""
+    return function.algorithm in (CLIP, HARDSIGMOID)
+
+
+def _has_nan(x: np.ndarray) -> bool:
+    if x.dtype == FLOAT32:
+        return bool(np.isnan(x.max()))
+    return bool(x.max() > _MINUS_INFINITY or x.view(np.int16).max() > _INFINITY)
 
 
 def needs_only_result(function: Eltwise) -> bool:
@@ -170,12 +186,15 @@ def activate_backward(function: Eltwise, kept: np.ndarray, slopes: np.ndarray) -
     """`kept` is the function's result or its input, as `needs_only_result` says. `slopes` may be in any order."""
     expect(kept.shape, slopes=slopes)
     out = empty_like(kept)
+    is_leaky = function.algorithm == RECTIFY and function.alpha > 0
     name = "src"
     if needs_only_result(function):
         name = "dst"
         function = function._replace(algorithm=_FROM_RESULT[function.algorithm])
     arrays = {name: _flat(kept), "diff_dst": _flat(arranged_like(slopes, kept)), "diff_src": _flat(out)}
     _Operands("diff_src", **arrays).run(_activate_backward, function)
+    if is_leaky and (is_zero := arrays[name] == 0).any():  # Paddle's slope is 1 there
+        np.copyto(arrays["diff_src"], arrays["diff_dst"], where=is_zero)
     return out
 
 
@@ -197,9 +216,20 @@ def matmul(
     if a.ndim == 2 and out.ndim == 3 and len(out) <= _FEW and _has_rows(a) and _has_rows(b) and _has_rows(out):
         _sgemm(a, b, out, accumulate)
     else:
-        operands = _Operands("dst", src=a if a.ndim == b.ndim else a[np.newaxis], weights=b, dst=out, bias=bias)
+        a = a if a.ndim == b.ndim else a[np.newaxis]
+        operands = _Operands("dst", src=_with_usual_strides(a), weights=_with_usual_strides(b), dst=out, bias=bias)
         operands.run(_matmul, (Accumulate(),) if accumulate else ())
     return out
+
+
+def _with_usual_strides(x: np.ndarray) -> np.ndarray:
+    """An axis of one value may have any stride, and with some of them oneDNN's product silently writes nothing."""
+    if 1 not in x.shape:
+        return x
+    if x.flags.c_contiguous:
+        return x.reshape(-1).reshape(x.shape)
+    turned = x.swapaxes(-1, -2)
+    return _with_usual_strides(turned).swapaxes(-1, -2) if turned.flags.c_contiguous else x
 
 
 def _has_rows(x: np.ndarray) -> bool:

@@ -21,6 +21,9 @@ Outcome = tuple[np.ndarray, Backward]
 #: With less work than this, an operation by itself is as quick in Paddle.
 LEAST_VALUES = 2**14
 LEAST_PRODUCTS = 2**21
+_LEAST_SIDE = 16
+#: Paddle's softmax lets no value fall below this share of its row's largest, so that a logarithm stays finite.
+_LEAST_SHARE = np.exp(np.float32(-64))
 
 
 class Context(NamedTuple):
@@ -31,8 +34,6 @@ class Context(NamedTuple):
     result_dtype: np.dtype = FLOAT32
     #: Whether the first input's memory is free for the result.
     may_overwrite: bool = False
-    #: False when a graph runs again, for a further backward pass.
-    is_first: bool = True
 
 
 class Operation:
@@ -93,7 +94,8 @@ class Product(Operation):
     gives_its_result_away = True
 
     def pays(self, shape: Sequence[int], first_input: Sequence[int]) -> bool:
-        return math.prod(shape) * first_input[-1] >= LEAST_PRODUCTS
+        is_tiny = max(*shape[-2:], first_input[-1]) < _LEAST_SIDE
+        return math.prod(shape) * first_input[-1] >= LEAST_PRODUCTS and not is_tiny
 
     def run(self, context: Context, *arrays: np.ndarray) -> Outcome:
         x, y, *bias = arrays
@@ -155,7 +157,7 @@ class BatchNorm(Operation):
         if self.momentum is not None:
             norm = norm._replace(mean=empty(norm.mean.shape), variance=empty(norm.mean.shape), stored=False)
         y, passed = onednn.normalise(x, norm)
-        if self.momentum is not None and context.is_first:
+        if self.momentum is not None:
             for average, latest in ((running.mean, norm.mean), (running.variance, norm.variance)):
                 average *= self.momentum
                 average += (1 - self.momentum) * latest
@@ -191,7 +193,13 @@ class Softmax(Operation):
 
     def run(self, context: Context, *arrays: np.ndarray) -> Outcome:
         shape = arrays[0].shape
-        y = onednn.softmax(as_rows(arrays[0]).reshape(-1, shape[-1]))
+        x = as_rows(arrays[0]).reshape(-1, shape[-1])
+        y = onednn.softmax(x)
+        least = y.min()
+        if np.isnan(least):
+            y[np.isneginf(x).all(axis=1)] = 1 / shape[-1]  # as in Paddle, for a row that is masked whole
+        if not least >= _LEAST_SHARE:
+            np.maximum(y, y.max(axis=1, keepdims=True) * _LEAST_SHARE, out=y)
 
         def backward(slopes: np.ndarray) -> list[np.ndarray]:  # oneDNN's own goes value by value on AVX2
             weighted = onednn.combine(MULTIPLY, y, as_rows(slopes).reshape(y.shape))
@@ -408,6 +416,12 @@ class Transposition(Operation):
 
     def run(self, context: Context, *arrays: np.ndarray) -> Outcome:
         return arrays[0].transpose(self.order), lambda slopes: [slopes.transpose(np.argsort(self.order))]
+
+
+#: Those that work on neighbouring pixels.
+ON_WINDOWS = Convolution, Pooling, Resizing
+#: Those whose result Paddle gives as a view of its input.
+VIEWS = Reshape, Slice, Transposition
 
 
 def _has_channels_last(x: np.ndarray) -> bool:

@@ -2,8 +2,8 @@
 
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -99,16 +99,19 @@ class _Convolving:
 
 
 class _Planner:
-    """A step stands where the last of its nodes stood, so all that it reads is there by then."""
+    """A convolution stands where the last of its nodes stood, so all that it reads is there by then.
+
+    Any other step stands at its first, so a BatchNorm that is called twice updates its statistics in order.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._readers = {source: node for node in graph.nodes for source in node.inputs}
         self._joined: set[Node] = set()
         #: Those that a later step does without.
         self._dropped: set[Node] = set()
-        steps = [self._step_from(node) for node in graph.nodes if node not in self._joined]
-        by_result = {step.result: step for step in steps if step.result not in self._dropped}
-        self.steps = [by_result[node] for node in graph.nodes if node in by_result]
+        steps = {node: self._step_from(node) for node in graph.nodes if node not in self._joined}
+        places = {step.result if isinstance(step.run, _Convolving) else node: step for node, step in steps.items()}
+        self.steps = [places[node] for node in graph.nodes if node in places and node not in self._dropped]
 
     def _step_from(self, node: Node) -> _Step:
         operation = node.operation
@@ -143,7 +146,7 @@ class _Planner:
         activation = self._next(node, _is_a(Activation))
         if activation and isinstance(activation.operation, Activation):
             function = activation.operation.function
-            if onednn.needs_only_result(function) or not activation.wants:
+            if not onednn.hides_nan(function) and (onednn.needs_only_result(function) or not activation.wants):
                 step = replace(step, then=function)
                 node = self._join(activation)
         is_narrow = bool(norm or activation) and node in self._readers
@@ -181,48 +184,50 @@ def _can_fold(convolution: Node, norm: Node, operation: BatchNorm) -> bool:
     return operation.momentum is None and not any(node.wants for node in weights)
 
 
-@dataclass
-class Program:
-    """`results` must count among their nodes' readers."""
+#: The steps whose results want a gradient, in order.
+Tape = list[tuple[_Step, Backward]]
 
-    graph: Graph
-    results: Sequence[Node]
-    dtype: np.dtype
-    _runs: int = 0
-    _tape: list[tuple[_Step, Backward]] = field(default_factory=list)
 
-    @property
-    def can_go_back(self) -> bool:
-        """A backward pass frees what it needs, as it goes."""
-        return bool(self._tape)
+def forward(
+    graph: Graph, results: Sequence[Node], values: dict[Node, np.ndarray], dtype: np.dtype
+) -> tuple[dict[Node, np.ndarray], Tape]:
+    """From the `values` of the sources, which are used up. `results` must count among their nodes' readers."""
+    steps = _Planner(graph).steps
+    last_readers = {node: step for step in steps for node in step.inputs}
+    given_away = {step.result for step in steps if step.gives_its_result_away and step.result.readers == 1}
+    wide = set() if dtype == FLOAT32 else _after_the_last_products(graph, results)
+    tape: Tape = []
+    for step in steps:
+        inputs = step.inputs
+        result_dtype = dtype if step.is_narrow and step.result not in wide else FLOAT32
+        wanted = [bool(node and node.wants) for node in inputs]
+        context = Context(wanted, dtype, result_dtype, inputs[0] in given_away)
+        values[step.result], backward = step.run(context, *[node and values[node] for node in inputs])
+        if step.result.wants:
+            tape.append((step, backward))
+        del backward
+        for node in inputs:
+            if node and last_readers[node] is step and node not in results:
+                values.pop(node, None)
+    return values, tape
 
-    def forward(self, sources: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
-        steps = _Planner(self.graph).steps
-        values = dict(sources)
-        last_readers = {node: step for step in steps for node in step.inputs}
-        given_away = {step.result for step in steps if step.gives_its_result_away and step.result.readers == 1}
-        for step in steps:
-            inputs = step.inputs
-            result_dtype = self.dtype if step.is_narrow else FLOAT32
-            wanted = [bool(node and node.wants) for node in inputs]
-            context = Context(wanted, self.dtype, result_dtype, inputs[0] in given_away, not self._runs)
-            values[step.result], backward = step.run(context, *[node and values[node] for node in inputs])
-            if step.result.wants:
-                self._tape.append((step, backward))
-            del backward
-            for node in inputs:
-                if node and last_readers[node] is step and node not in self.results:
-                    values.pop(node, None)
-        self._runs += 1
-        return [values[node] for node in self.results]
 
-    def backward(self, slopes: dict[Node, np.ndarray]) -> dict[Node, np.ndarray]:
-        """From the gradients of some results to those of the sources that they depend on. `slopes` is used up."""
-        while self._tape:
-            step, backward = self._tape.pop()
-            if step.result not in slopes:
-                continue
-            for node, part in zip(step.inputs, backward(slopes.pop(step.result)), strict=True):
-                if node and node.wants and part is not None:
-                    slopes[node] = operations.add_up(slopes[node], part) if node in slopes else part
-        return slopes
+def _after_the_last_products(graph: Graph, results: Sequence[Node]) -> set[Node]:
+    """These stay in float32, or a result would have only 8 bits, and a probability near 1 would be 1."""
+    found = set(results)
+    for node in reversed(graph.nodes):
+        if node in found and not isinstance(node.operation, Convolution | Product):
+            found.update(node.inputs)
+    return found
+
+
+def backward(tape: Tape, slopes: dict[Node, np.ndarray]) -> dict[Node, np.ndarray]:
+    """From the gradients of some results to those of their sources. Both arguments are used up, which frees memory."""
+    while tape:
+        step, go_back = tape.pop()
+        if step.result not in slopes:
+            continue
+        for node, part in zip(step.inputs, go_back(slopes.pop(step.result)), strict=True):
+            if node and node.wants and part is not None:
+                slopes[node] = operations.add_up(slopes[node], part) if node in slopes else part
+    return slopes

@@ -56,7 +56,7 @@ def _through(
         return gradients
     copies = [*copies, *(copy for copy in given_copies if not copy.stop_gradient)]
     inputs = [*inputs, *(part for part in given if not part.stop_gradient)]
-    attached = iter(attach(varying, inputs, partial(_through, varying, copies, inputs)))
+    attached = iter(attach(varying, inputs, lambda slopes, _: _through(varying, copies, inputs, slopes)))
     return [one if one is None or one.stop_gradient else next(attached) for one in gradients]
 
 

@@ -15,7 +15,7 @@ _NAMES = "add bmm chunk flatten matmul mean multiply reshape scale split squeeze
 _METHODS = {name: getattr(paddle, name) for name in _NAMES.split()} | {"sigmoid": paddle.Tensor.sigmoid}
 _OPERATORS = ("add", "sub", "mul", "truediv", "matmul")
 #: Python would otherwise answer these itself, or raise an error that the code might catch.
-_REFUSED = "abs array bool contains eq float format ge gt index int invert le lt ne repr setitem str"
+_REFUSED = "abs array bool contains eq float format ge gt index int invert le lt ne setitem"
 _REFUSED_OPERATORS = "and floordiv mod or pow xor"
 
 
@@ -32,6 +32,24 @@ class StandIn:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise self._trace.graph.refuse(f"setting {name}")
+
+    def __repr__(self) -> str:
+        raise self._trace.graph.refuse("making text of a layer or a tensor")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return _UnknownClass(self._trace, None)
+
+
+class _UnknownClass(StandIn):
+    """`isinstance` asks for it too, so only its use is refused."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: Any) -> Any:
+        raise self._trace.graph.refuse("__class__")
+
+    __getattr__ = __call__ = __eq__ = __hash__ = _refuse
 
 
 class Symbol(StandIn):

@@ -7,6 +7,7 @@ and since nothing has happened yet, the call can start again in Paddle. Each cal
 
 import builtins
 import dis
+import itertools
 import math
 import operator
 import sys
@@ -27,7 +28,7 @@ from psenet.models.ops.cpu.symbols import ClassStandIn, Extent, LayerStandIn, Mo
 
 _CONSTANTS = (type(None), bool, int, float, str, slice, range, type(...), np.number, type(paddle.float32))
 _CONTAINERS = (list, tuple, dict, OrderedDict)
-_BUILTINS = "abs all any bool dict divmod enumerate float getattr hasattr int len list max min range reversed round set"
+_BUILTINS = "abs all any bool dict divmod enumerate float int len list max min range reversed round set"
 #: They do nothing but compute with their arguments.
 _HARMLESS = {
     id(function)
@@ -40,6 +41,11 @@ _HARMLESS = {
     )
 }
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_SUBSCR", "DELETE_GLOBAL")
+#: Calls that store. The second kind counts only on an attribute or a global, since it is common on a local list.
+_SETTERS = {"setattr", "register_buffer", "add_parameter", "add_sublayer"}
+_FILLERS = {"append", "extend", "insert", "setdefault", "update"}
+#: A list or a dict is copied at each call, so a longer one would cost more than the trace gains.
+_MOST_ITEMS = 1000
 
 
 class Trace:
@@ -120,7 +126,11 @@ class Trace:
         raise self.graph.refuse(name)
 
     def _copy(self, container: Any, name: str) -> Any:
+        if len(container) > _MOST_ITEMS:
+            raise self.graph.refuse(f"the {len(container):,} items of {name}")
         if isinstance(container, dict):
+            if not all(isinstance(key, _CONSTANTS) for key in container):
+                raise self.graph.refuse(f"the keys of {name}")
             copy: Any = type(container)({key: self.translate(item, name) for key, item in container.items()})
         else:
             copy = (list if isinstance(container, list) else tuple)([self.translate(item, name) for item in container])
@@ -177,7 +187,7 @@ def _items(container: Any) -> list[Any]:
 
 def _unwrapped(function: Any) -> Any:
     """Paddle's decorators only let arguments go by other names too."""
-    while function.__code__.co_filename.endswith("decorator_utils.py") and hasattr(function, "__wrapped__"):
+    while function.__globals__.get("__name__") == "paddle.utils.decorator_utils" and hasattr(function, "__wrapped__"):
         function = function.__wrapped__
     return function
 
@@ -204,10 +214,8 @@ def _only_reads(function: Any, owner: type | None) -> bool:
             continue
         function = _unwrapped(function)
         for code in _codes(function.__code__):
-            for instruction in dis.get_instructions(code):
-                is_outer = instruction.opname == "STORE_DEREF" and instruction.argval in function.__code__.co_freevars
-                if is_outer or instruction.opname in (*_STORES, "IMPORT_NAME"):
-                    return False
+            if _stores(code, function.__code__.co_freevars):
+                return False
             named = [
                 one for name in code.co_names for one in (getattr(owner, name, None), function.__globals__.get(name))
             ]
@@ -216,6 +224,18 @@ def _only_reads(function: Any, owner: type | None) -> bool:
             seen |= found
             waiting += found
     return True
+
+
+def _stores(code: CodeType, outer_names: tuple[str, ...]) -> bool:
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.opname in (*_STORES, "IMPORT_NAME"):
+            return True
+        if instruction.opname == "STORE_DEREF" and instruction.argval in outer_names:
+            return True
+        is_attribute = instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if is_attribute and instruction.argval in _FILLERS and before.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
+            return True
+    return not _SETTERS.isdisjoint(code.co_names)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -238,6 +258,13 @@ def _isinstance(trace: Trace, value: Any, kinds: Any) -> bool:
     if isinstance(value, Extent) or callable(value) != isinstance(value, LayerStandIn):
         raise trace.graph.refuse("isinstance")
     return isinstance(value._real if isinstance(value, StandIn) else value, real(kinds))
+
+
+def _asking(builtin: Callable[..., Any], trace: Trace, value: Any, name: str, *default: Any) -> Any:
+    """A stand-in has special methods of its own."""
+    if name.startswith("__"):
+        raise trace.graph.refuse(f"{builtin.__name__} of {name}")
+    return builtin(value, name, *default)
 
 
 class _Super(StandIn):
@@ -299,6 +326,8 @@ def _upsample(trace: Trace, stand_in: LayerStandIn, x: Symbol) -> Symbol:
 _CONV2D, _BATCH_NORM, _INTERPOLATE = F.conv2d, F.batch_norm, F.interpolate
 _OWN_WAYS: dict[int, Callable[..., Any]] = {
     id(isinstance): _isinstance,
+    id(getattr): partial(_asking, getattr),
+    id(hasattr): partial(_asking, hasattr),
     id(super): _super,
     id(paddle.shape): _shape,
     id(nn.Conv2D.forward): _conv2d,

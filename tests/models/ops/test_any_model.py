@@ -1,7 +1,9 @@
 """Seeded property tests that hold each fast operation to Paddle's own, in results, gradients and statistics."""
 
 import copy
+import itertools
 import random
+import weakref
 import zlib
 
 import numpy as np
@@ -14,6 +16,7 @@ from paddle.nn.functional import relu6
 
 from psenet.models import ops
 from psenet.models.ops.cpu import calls, library, operations, profile
+from psenet.system.tensors import sharing
 
 pytestmark = pytest.mark.skipif(not library.version(), reason="this Paddle has no oneDNN")
 
@@ -23,8 +26,8 @@ CASES = 12
 @pytest.fixture(autouse=True)
 def even_the_smallest(monkeypatch):
     monkeypatch.setattr(operations, "LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(operations.Operation, "pays", lambda *_: True)
-    monkeypatch.setattr(operations.Activation, "pays", lambda *_: True)
+    for kind in (operations.Operation, operations.Activation, operations.Product):
+        monkeypatch.setattr(kind, "pays", lambda *_: True)
     paddle.seed(0)
 
 
@@ -338,6 +341,14 @@ def twice_back(model, inputs):
     return loss
 
 
+def step_between(model, inputs):
+    loss = weighted_sum(model(*inputs))
+    loss.backward(retain_graph=True)
+    paddle.optimizer.SGD(0.1, parameters=model.parameters()[-1:]).step()
+    loss.backward()
+    return loss
+
+
 def one_weight(model, inputs):
     return paddle.grad(weighted_sum(model(*inputs)), model.parameters()[:1])
 
@@ -371,6 +382,7 @@ USES = [
     penalty,
     curvature,
     twice_back,
+    step_between,
     one_weight,
     recomputed,
     changed_in_place,
@@ -407,6 +419,8 @@ class Restless(nn.Layer):
         self.calls = 0
         self.history = []
         self.sizes = [1, 2]
+        self.gains = {self.body: 2}
+        self.activation = F.gelu
 
     def forward(self, x):
         return getattr(self, self.way)(self.body(x))
@@ -453,6 +467,21 @@ class Restless(nn.Layer):
         y = F.conv2d(y.abs(), self.body[0].weight * 2, padding=1)
         return F.interpolate(y, paddle.to_tensor([9, 8]), mode="bilinear").sin()
 
+    def names_a_class(self, y):
+        return y * 2 if self.body.__class__.__name__ == "Sequential" else y
+
+    def makes_text(self, y):
+        return y * 2 if "Conv2D" in f"{self.body}" else y
+
+    def asks_for_a_special_method(self, y):
+        return y if hasattr(self.body[0], "__iter__") else y * 2
+
+    def looks_up_a_layer(self, y):
+        return y * self.gains.get(self.body, 1)
+
+    def compares_functions(self, y):
+        return y.abs() * (2 if self.activation is F.gelu else 1)
+
     def asks_for_types(self, y):
         return y * 2 if isinstance(y, paddle.Tensor) and isinstance(self.body, nn.Sequential) else y
 
@@ -490,8 +519,21 @@ class Cached(nn.Layer):
         return F.gelu(self.body(x) * self.gain)
 
 
-def test_the_call_that_fills_a_cache_has_the_bits_of_later_ones():
-    model = ops.tune(Cached(), "cpu")
+class CachedInAList(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.body = block()
+        self.gains = []
+
+    def forward(self, x):
+        if not self.gains:
+            self.gains.append(0.3)
+        return F.gelu(self.body(x) * self.gains[0])
+
+
+@pytest.mark.parametrize("kind", [Cached, CachedInAList])
+def test_the_call_that_fills_a_cache_has_the_bits_of_later_ones(kind):
+    model = ops.tune(kind(), "cpu")
     x = tensor(2, 4, 9, 9)
     with profile.recording() as first:
         model(x)
@@ -570,3 +612,110 @@ def test_a_tuned_model_is_saved_as_a_graph(tmp_path):
     wanted = model(x).numpy()
     paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([None, 4, 5, 5])])
     np.testing.assert_allclose(paddle.jit.load(str(tmp_path / "model"))(x).numpy(), wanted, atol=1e-5)
+
+
+def test_a_product_takes_any_strides_on_axes_of_one_value():
+    model = Function(lambda x, y: F.tanh(x @ y))
+    for rows, inner, columns in itertools.product([1, 8], repeat=3):
+        library._cached.cache_clear()
+        library.loaded().c.dnnl_set_primitive_cache_capacity(0)  # a good layout in there would hide the fault
+        try:
+            require_agreement(model, tensor(2, 8, rows, inner), tensor(2, 8, inner, columns))
+        finally:
+            library.loaded().c.dnnl_set_primitive_cache_capacity(1024)
+
+
+def test_softmax_has_paddles_floor_and_its_answer_for_a_masked_row():
+    x = paddle.to_tensor([[95, 0, 94, -np.inf], [-np.inf] * 4, [1, 2, 3, 4]])
+    with profile.recording() as recorded:
+        found = ops.tune(nn.Softmax(), "cpu")(x.tile([1, 2**12]))
+    assert recorded.fast
+    np.testing.assert_allclose(found.log().numpy(), F.softmax(x.tile([1, 2**12])).log().numpy(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+@pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardsigmoid])
+def test_weights_that_diverged_show_in_the_result(activation, precision):
+    model = ops.tune(nn.Sequential(nn.Conv2D(4, 4, 1), activation(), nn.Conv2D(4, 4, 1, groups=4)), "cpu")
+    model[0].bias.set_value(np.float32([0, np.nan, 0, 0]))
+    with ops.autocast(precision):
+        assert model(tensor(2, 4, 5, 5)).isnan().all(axis=[0, 2, 3]).tolist() == [False, True, False, False]
+
+
+def test_a_hole_in_a_map_stays_as_small_as_in_paddle():
+    values = np.ones((1, 4, 64, 64), np.float32)
+    values[0, 0, 2, 2] = -np.inf
+    found = ops.tune(nn.Upsample(scale_factor=2), "cpu")(paddle.to_tensor(values)).numpy()
+    assert (np.isneginf(found).sum(), np.isnan(found).sum()) == (4, 0)
+
+
+def test_bfloat16_does_not_round_the_results():
+    model = Function(lambda x, body: F.sigmoid(body(x) * 0.1 + 7), block()[:3])
+    assert (ops.tune(model, "cpu", precision="bfloat16")(tensor(2, 4, 5, 5)) < 1).all()
+
+
+def test_a_leaky_relu_has_paddles_slope_at_zero():
+    require_agreement(Function(lambda x: F.leaky_relu(x - F.relu(x))), tensor(2, 4, 5, 5))
+    require_agreement(Function(lambda x, y: F.leaky_relu(F.relu(x) + y)), tensor(2, 4, 5, 5), leaf(paddle.zeros([1])))
+
+
+def test_a_tensor_of_one_index_keeps_its_axis():
+    model = Function(lambda x, ids, body: body(x)[ids], block())
+    require_agreement(model, tensor(2, 4, 5, 5), paddle.to_tensor([1]), is_whole=False)
+
+
+def test_a_batch_norm_that_is_called_twice_updates_in_order():
+    def twice(x, norm):
+        first, second = norm(x), norm(x + 10)
+        return F.relu(first) + second
+
+    require_agreement(Function(twice, nn.BatchNorm2D(4)), tensor(2, 4, 5, 5))
+
+
+def test_results_that_share_nothing_go_back_one_by_one():
+    def one_by_one(model, inputs):
+        first, second = model(inputs[0], inputs[1] * 2)
+        weighted_sum(first).backward()
+        assert inputs[1].grad is None
+        weighted_sum(second).backward()
+        return first, second
+
+    model = Function(lambda x, y, body: [body(x), body(y)], block())
+    require_agreement(model, tensor(2, 4, 5, 5), tensor(2, 4, 6, 6), use=one_by_one)
+
+
+def test_a_result_that_is_a_view_of_another_stays_one():
+    def changed(model, inputs):
+        whole, flat = without_gradients(model, inputs)
+        return whole.scale_(0), flat
+
+    model = Function(lambda x, body: [y := body(x), y.reshape([2, -1])], block())
+    require_agreement(model, tensor(2, 4, 5, 5), use=changed, is_whole=False)
+
+
+def test_results_may_have_any_keys():
+    model = ops.tune(Function(lambda x, body: {0: body(x), "input": x}, block()), "cpu")
+    x = tensor(2, 4, 5, 5)
+    assert model(x)["input"] is x
+
+
+def test_an_input_that_a_gradient_needs_must_not_change():
+    x = tensor(8, 16, wants=False)
+    y = ops.tune(nn.Linear(16, 16), "cpu")(x)
+    x[:] = 0
+    with pytest.raises((RuntimeError, OSError), match="changed in place"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("goes_back", [True, False])
+def test_neither_a_kept_loss_nor_a_sum_in_place_keeps_the_input(goes_back):
+    model = ops.tune(nn.Sequential(nn.ReLU(), block()), "cpu")
+    values = np.ones((2, 4, 5, 5), np.float32)
+    x, watched = sharing(values), weakref.ref(values)
+    if goes_back:
+        loss = model(x).sum()
+        loss.backward()
+    else:
+        x.add_(model(x))
+    del x, values
+    assert watched() is None
