@@ -363,7 +363,10 @@ def changed_in_place(model, inputs):
 
 def shared_and_strided(model, inputs):
     return train(
-        lambda x: model(model(x.transpose([0, 1, 3, 2])[:, :, 1:]).detach() + model(x[:, :, :, 1:].mT)), inputs
+        lambda x: model(
+            model(x.transpose([0, 1, 3, 2])[:, :, 1:]).detach() + model(x[:, :, :, 1:].transpose([0, 1, 3, 2]))
+        ),
+        inputs,
     )
 
 
