@@ -20,12 +20,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from psenet.system import files, locks
+from psenet.system import files
 from psenet.system.addresses import Address
+from psenet.system.flock import try_lock
 
 #: How long work that was never uploaded waits for a resume.
 KEPT_DAYS = 30
 _JOURNAL = "journal.json"
+_LOCK = ".lock"
 
 _making = threading.Lock()
 #: This process's folder, its lock and its id, once it has needed one.
@@ -77,8 +79,8 @@ def own_folder() -> Path:
             cache = _cache()
             with files.writing_to(cache):
                 folder = Path(tempfile.mkdtemp(prefix=f"{socket.gethostname()}-", dir=cache)).resolve()
-                lock = (folder / locks.LOCK).open("ab")
-                locks.try_lock(lock.fileno())
+                lock = (folder / _LOCK).open("ab")
+                try_lock(lock.fileno())
                 (folder / "locked").touch()
             _own = folder, lock, os.getpid()
             _sweep(folder.parent)
@@ -107,9 +109,9 @@ def _of_ended_processes(cache: Path) -> Iterator[Path]:
         is_here = folder.name.rpartition("-")[0] == socket.gethostname()
         with contextlib.ExitStack() as stack:
             try:
-                lock = stack.enter_context((folder / locks.LOCK).open("ab"))
+                lock = stack.enter_context((folder / _LOCK).open("ab"))
                 is_ours = _own is not None and folder == _own[0]
-                has_ended = not is_ours and (is_here or _is_old(folder)) and locks.try_lock(lock.fileno())
+                has_ended = not is_ours and (is_here or _is_old(folder)) and try_lock(lock.fileno())
             except OSError:
                 continue
             if has_ended:

@@ -9,7 +9,6 @@ Where a job elects its leader, each one has a `Mandate`, and takes the folder ov
 """
 
 import contextlib
-import errno
 import json
 import logging
 import os
@@ -29,6 +28,7 @@ import psutil
 from psenet.errors import CheckpointError, PSENetError, StorageError
 from psenet.system import files
 from psenet.system.addresses import without_credentials
+from psenet.system.flock import try_lock
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +37,6 @@ LOCK, HOLDER = ".lock", ".lock-holder"
 LEASE_SECONDS = 30.0
 _BEATS_PER_LEASE = 15
 _CACHED_SECONDS = 1
-_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
 
 
 class Mandate(Protocol):
@@ -171,24 +170,6 @@ def is_running(pid: int, started: float) -> bool:
         return process.status() != psutil.STATUS_ZOMBIE and abs(start_time(process) - started) < 2
     except psutil.NoSuchProcess:
         return False
-
-
-def try_lock(descriptor: int) -> bool:
-    """False where there are no locks. Raises `BlockingIOError` or `PermissionError` while another has it."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-        return False
-    return True
 
 
 def is_held_for(folder: Path, job: str) -> bool:

@@ -2,14 +2,11 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import paddle
 
-from psenet.models.ops.cpu.graph import Node
-
-if TYPE_CHECKING:
-    from psenet.models.ops.cpu.tracing import Trace
+from psenet.models.ops.cpu.graph import Graph, Node
 
 _NAMES = "add bmm chunk flatten matmul mean multiply reshape scale split squeeze tanh transpose unsqueeze"
 _METHODS = {name: getattr(paddle, name) for name in _NAMES.split()} | {"sigmoid": paddle.Tensor.sigmoid}
@@ -19,14 +16,22 @@ _REFUSED = "abs array bool contains eq float format ge gt index int invert le lt
 _REFUSED_OPERATORS = "and floordiv mod or pow xor"
 
 
+class Trace(Protocol):
+    graph: Graph
+
+    def apply(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any: ...
+    def call_layer(self, stand_in: "LayerStandIn", arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...
+    def translate(self, value: Any, name: str) -> Any: ...
+
+
 class StandIn:
     """`real` is a node, a layer, a module or a class."""
 
     __slots__ = "_real", "_trace"
     _real: Any
-    _trace: "Trace"
+    _trace: Trace
 
-    def __init__(self, trace: "Trace", real: Any) -> None:
+    def __init__(self, trace: Trace, real: Any) -> None:
         object.__setattr__(self, "_trace", trace)
         object.__setattr__(self, "_real", real)
 
