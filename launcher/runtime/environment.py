@@ -16,7 +16,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import psutil
-from threadpoolctl import ThreadpoolController
 
 from psenet.errors import InputError
 from psenet.launcher.runtime import preload  # noqa: F401
@@ -73,6 +72,8 @@ def use_threads(count: int) -> None:
     MKL and oneDNN both run on Intel's OpenMP, whose threads would spin for 0.2 s. On a busy machine that takes the core
     from the very thread that they wait for. The wheel also has GNU's OpenMP, but nothing runs on it.
     """
+    from threadpoolctl import ThreadpoolController  # which the light install lacks
+
     if _WAITING_VARIABLES.isdisjoint(os.environ):
         for runtime in ThreadpoolController().select(prefix="libiomp").lib_controllers:
             runtime.dynlib.kmp_set_defaults(b"KMP_BLOCKTIME=0")
