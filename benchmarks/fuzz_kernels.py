@@ -24,7 +24,7 @@ from paddle import nn
 from paddle.vision.models import mobilenet_v3_small
 
 from psenet.models import ops
-from psenet.models.ops.cpu import functions, kernels, library, onednn, operations, winograd
+from psenet.models.ops.cpu import kernels, library, onednn, operations, winograd
 from psenet.models.ops.cpu.onednn import Filter, Window
 
 CALLERS = 4
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2, help="that oneDNN has for each caller")
     arguments = parser.parse_args()
     faulthandler.enable()
-    for module in (library, onednn, kernels, winograd, operations, functions):
+    for module in (library, onednn, kernels, winograd, operations):
         vars(module)["empty"] = guarded
     library._cached = lru_cache(CACHED_PRIMITIVES)(library._cached.__wrapped__)
     checker = partial(check, *networks(), arguments.threads)
