@@ -10,13 +10,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module, as for python -m")
     options.add_nprocs(parser)
     options.add_device(parser)
-    add(
+    kernels = parser.add_mutually_exclusive_group().add_argument
+    kernels(
         "--fast-cpu",
         action="store_const",
         const=True,
         help="use the fast CPU kernels for all layers and optimizers; default: only for the states of a Run",
     )
-    add("--no-fast-cpu", dest="fast_cpu", action="store_const", const=False, help="use only Paddle's own kernels")
+    kernels("--no-fast-cpu", dest="fast_cpu", action="store_const", const=False, help="use only Paddle's own kernels")
     add(
         "--amp",
         metavar="TYPE",

@@ -143,6 +143,11 @@ def _read_python(path: Path, text: str) -> tuple[dict[str, Any], dict[str, int]]
         line = getattr(error, "lineno", 1)
         reason = getattr(error, "msg", error)
         raise ConfigError(f"{path}:{line}: this is not valid Python: {reason}. Fix the line.") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("psenet.Run", "Run"):  # reading it would train
+            raise ConfigError(
+                f"{path}:{node.lineno}: this makes a Run, so it is a script, not a config. Start it with `psenet run`."
+            )
     lines = {}
     for statement in tree.body:
         if isinstance(statement, ast.Assign):

@@ -74,7 +74,7 @@ class Pace:
         elif peers > _NOTABLE_SHARE * total and not is_even:
             advice = (
                 "Ranks with a larger share hold the run back. "
-                f"Make batch_size, and any data.shards, a multiple of {self._group.size}."
+                f"If their number is to stay, make batch_size, and any data.shards, a multiple of {self._group.size}."
             )
         elif peers > _NOTABLE_SHARE * total:
             advice = "A slow rank holds the run back. See what else uses its cores, or its GPU, or lower --nprocs."

@@ -49,13 +49,16 @@ class Tuning:
             raise ConfigError(f"--amp {self.amp} needs the fast CPU kernels, and {obstacle}. Leave out --amp.")
         elif accelerator.emulates("bfloat16"):
             _log.warning(
-                "Warning: this run computes in bfloat16, which this CPU only emulates, slowly. "
+                "Warning: --amp asks for bfloat16, which this CPU only emulates, slowly. "
                 "To use float32, leave out --amp."
             )
 
     def explain_without_run(self) -> None:
         if self.fast_cpu is not False and self.amp == "auto":
-            _log.warning("The script made no psenet.Run, so --amp auto had no model to judge, and took float32.")
+            remedy = "Give --amp bfloat16 to choose it" if self.fast_cpu else "Add --fast-cpu for the fast kernels"
+            _log.warning(
+                f"The script made no psenet.Run, so --amp auto had no model to judge, and did nothing. {remedy}."
+            )
         elif not self.fast_cpu and self.amp == "bfloat16":
             _log.warning("The script made no psenet.Run, so --amp did nothing. Add --fast-cpu.")
 

@@ -186,3 +186,11 @@ def test_a_path_in_a_config_keeps_its_letters(tmp_path, name, encoding):
     text = f"_base_ = 'finetune'\ndata = dict(train=dict(path='{name}'))\n"
     (tmp_path / "config.py").write_bytes(text.encode(encoding))
     assert psenet.load_config(tmp_path / "config.py").data.train.path == name
+
+
+def test_a_training_script_is_refused_before_it_runs(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(f"import psenet\nopen({str(tmp_path / 'ran')!r}, 'w')\nrun = psenet.Run({{}})\n")
+    with pytest.raises(ConfigError, match=r"train\.py:3: .*psenet run"):
+        psenet.load_config(script)
+    assert not (tmp_path / "ran").exists()

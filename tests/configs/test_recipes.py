@@ -213,7 +213,7 @@ def test_a_recipes_network_gives_the_same_bits_again_and_across_a_resume(name, w
     with paddle.no_grad(), noting_calls(set()) as at_full_size:
         models[0](paddle.zeros([batch, 3, crop, crop]))
     assert {file for file, _ in at_full_size} - {ops.layers.__file__}
-    assert not at_full_size - in_training
+    assert sorted(at_full_size - in_training) == []
 
 
 def test_a_twin_names_the_run_that_it_lacks(workplace, tmp_path, monkeypatch):

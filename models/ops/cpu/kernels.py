@@ -171,10 +171,10 @@ class UnfoldedConvolution:
 class SkippingConvolution:
     """1x1 with a stride. oneDNN's own has wrong weight gradients for under 8 channels, so we pick the pixels."""
 
-    def __init__(self, filter: Filter) -> None:
+    def __init__(self, filter: Filter, method: type[Convolution | UnfoldedConvolution]) -> None:
         rows, columns = filter.window.stride
         self._pixels = np.s_[:, :, ::rows, ::columns]
-        self._dense = Convolution(Filter(filter.weight, filter.bias, _POINTWISE, filter.groups))
+        self._dense = method(Filter(filter.weight, filter.bias, _POINTWISE, filter.groups))
 
     def forward(
         self, inputs: Sequence[np.ndarray], dtype: np.dtype, plus: np.ndarray | None = None, then: Eltwise | None = None
@@ -339,9 +339,9 @@ def convolution(filter: Filter, maps: Sequence[np.ndarray], is_packed_once: bool
     pixels = math.prod(filter.shape_after(x.shape)) // len(filter.weight)
     # The patches are then no larger than the weight.
     has_few_pixels = pixels <= len(filter.weight) and not winograd.pays(x, filter)
-    if has_few_pixels and (filter.groups, x.dtype, is_packed_once) == (1, FLOAT32, False):
-        return UnfoldedConvolution(filter)
-    return SkippingConvolution(filter) if filter.window.skips else Convolution(filter)
+    unfolds = has_few_pixels and (filter.groups, x.dtype, is_packed_once) == (1, FLOAT32, False)
+    method = UnfoldedConvolution if unfolds else Convolution
+    return SkippingConvolution(filter, method) if filter.window.skips else method(filter)
 
 
 def transposed(

@@ -43,18 +43,19 @@ class StandIn:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return _UnknownClass(self._trace, None)
+        return _UnknownClass(self)
 
 
-class _UnknownClass(StandIn):
+class _UnknownClass:
     """`isinstance` asks for it too, so only its use is refused."""
 
-    __slots__ = ()
+    def __init__(self, owner: StandIn) -> None:
+        self._owner = owner
 
     def _refuse(self, *_: Any) -> Any:
-        raise self._trace.graph.refuse("__class__")
+        raise self._owner._trace.graph.refuse("__class__")
 
-    __getattr__ = __call__ = __eq__ = __hash__ = _refuse
+    __getattr__ = __call__ = __eq__ = __hash__ = __repr__ = _refuse
 
 
 class Symbol(StandIn):
