@@ -88,7 +88,7 @@ print("waits", ctypes.CDLL(sys.modules["paddle"].base.libpaddle.__file__).kmp_ge
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="looks for Intel's OpenMP")
 @pytest.mark.parametrize(
-    ("before", "milliseconds"), [("", 0), ("os.environ['KMP_BLOCKTIME'] = '7'", 7), ("import paddle", 200)]
+    ("before", "milliseconds"), [("", 1), ("os.environ['KMP_BLOCKTIME'] = '7'", 7), ("import paddle", 200)]
 )
 def test_threads_do_not_spin_unless_that_is_the_programs_choice(python, before, milliseconds):
     assert f"waits {milliseconds}\n" in python("-c", WAITING.format(before=before)).finish()

@@ -67,7 +67,7 @@ def paddle_version() -> str:
 
 
 def use_threads(count: int) -> None:
-    """Have Paddle compute with so many threads, which sleep between jobs.
+    """Have Paddle compute with so many threads, which sleep once they have waited a millisecond for a job.
 
     MKL and oneDNN both run on Intel's OpenMP, whose threads would spin for 0.2 s. On a busy machine that takes the core
     from the very thread that they wait for. The wheel also has GNU's OpenMP, but nothing runs on it.
@@ -76,7 +76,7 @@ def use_threads(count: int) -> None:
 
     if _WAITING_VARIABLES.isdisjoint(os.environ):
         for runtime in ThreadpoolController().select(prefix="libiomp").lib_controllers:
-            runtime.dynlib.kmp_set_defaults(b"KMP_BLOCKTIME=0")
+            runtime.dynlib.kmp_set_defaults(b"KMP_BLOCKTIME=1")
     sys.modules["paddle"].base.core.set_num_threads(count)
 
 

@@ -8,7 +8,7 @@ graph is made of reshapes that pass one-value tokens along, and hooks swap the r
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import paddle
@@ -20,7 +20,11 @@ Gradients = Sequence[paddle.Tensor | None]
 #: Takes the gradients of the results, and whether the graph is retained. Gives those of the inputs.
 Backward = Callable[[Gradients, bool], Gradients]
 
-_ZERO = sharing(np.zeros(1, np.float32))
+
+@cache
+def _zero() -> paddle.Tensor:
+    """A tensor that is made on import would start Paddle's default device, which may be a GPU."""
+    return sharing(np.zeros(1, np.float32))
 
 
 def attach(
@@ -32,7 +36,7 @@ def attach(
     """
     witness = np.ones(1, np.float32)
     exchange = _Exchange(inputs, len(results), backward, weakref.ref(witness))
-    ports = [_standing_for(one, _ZERO, partial(exchange.give, number)) for number, one in enumerate(inputs)]
+    ports = [_standing_for(one, _zero(), partial(exchange.give, number)) for number, one in enumerate(inputs)]
     token = _C_ops.add_n(ports)
     token.register_hook(exchange.go_back)
     square = token * token * sharing(witness)
@@ -60,7 +64,7 @@ class _Exchange:
 
     def take(self, number: int, slopes: paddle.Tensor) -> paddle.Tensor:
         self._slopes[number] = slopes
-        return _ZERO.clone()
+        return _zero().clone()
 
     def go_back(self, of_token: paddle.Tensor) -> None:
         """A square's gradient depends on what was squared, so it has a graph exactly under `create_graph`."""
