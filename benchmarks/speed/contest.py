@@ -30,15 +30,20 @@ class Contender:
     root: Path = ROOT
 
 
+#: The first compiles kernels, the second still faults memory in, and Python's first full collection comes about then.
+_WARM_UP_ROUNDS = 3
+
+
 def alternate(
     settings: Settings, rounds: int, *contenders: Contender, warm_up: bool = True, threads: int = 1
 ) -> list[Results]:
     """Each contender's results. Only one works at a time, and all on the same core for each thread."""
     cores = on_cores(threads) if settings.device == "cpu" else contextlib.nullcontext()
+    untimed = settings.repeats(_WARM_UP_ROUNDS) if warm_up else 0
     with cores, contextlib.ExitStack() as stack:
         players = [stack.enter_context(_started(contender, settings)) for contender in contenders]
-        played = [[next(player) for player in players] for _ in range(warm_up + settings.repeats(rounds))]
-    by_contender = zip(*played[warm_up:], strict=True)
+        played = [[next(player) for player in players] for _ in range(untimed + settings.repeats(rounds))]
+    by_contender = zip(*played[untimed:], strict=True)
     return [{name: [measures[name] for measures in own] for name in own[0]} for own in by_contender]
 
 
