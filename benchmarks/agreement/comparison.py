@@ -15,6 +15,8 @@ from psenet.models import ops
 
 #: Plain Paddle's sensitivity is what changes when each input moves by about this share, a few roundings of float32.
 _NUDGE = 1e-6
+#: The worst of so many counts. One that tips a ReLU over changes a small map's gradient a hundred times as much.
+NUDGES = 4
 #: The tuned step rounds differently in every layer, so it may differ by this many times the sensitivity.
 _MARGIN = 10
 #: Beyond this, a wrong gradient could pass for rounding.
@@ -55,15 +57,18 @@ class Comparison:
 
 
 def compare(build: Callable[[], nn.Layer], shape: Sequence[int]) -> Comparison:
-    """Each side's second step is the timed one. That of the tuned side, whose caches are full, is the one judged."""
+    """Each side's last step is the timed one. That of the tuned side, whose caches are full, is the one judged."""
     seed_all(0)
     model = build()
     model.train()
     rng = np.random.default_rng(0)
     inputs = rng.standard_normal(shape, np.float32)
     plain = _step(model, inputs)
-    nudged = _step(model, inputs * (1 + _NUDGE * rng.standard_normal(shape, np.float32)))
-    sensitivity = _difference(nudged, plain)
+    differences = []
+    for _ in range(NUDGES):
+        nudged = _step(model, inputs * (1 + _NUDGE * rng.standard_normal(shape, np.float32)))
+        differences.append(_difference(nudged, plain))
+    sensitivity = max(differences, key=lambda difference: difference.gradient)
     limit = Difference(
         loss=1e-4 + _MARGIN * sensitivity.loss,
         norm=1e-3 + sensitivity.gradient,  # a single nudge may leave the norm alone by chance

@@ -1,16 +1,16 @@
 import pytest
 from paddle import nn
 
-from benchmarks.agreement.comparison import compare
+from benchmarks.agreement.comparison import NUDGES, compare
 
 
 class Drifting(nn.Layer):
-    """From its third call on, which is the first tuned one, its bias gets `factor` times its gradient."""
+    """In the two tuned calls, its bias gets `factor` times its gradient."""
 
     def __init__(self, factor):
         super().__init__()
         self.linear = nn.Linear(512, 10)
-        self.factors = iter([1, 1, factor, factor])
+        self.factors = iter([1] * (1 + NUDGES) + [factor] * 2)
 
     def forward(self, x):
         bias = self.linear.bias
