@@ -32,7 +32,7 @@ from psenet.launcher.runtime.starter import Starter
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.launcher.runtime.wire import Wire
 from psenet.launcher.verify import verify
-from psenet.system import processes
+from psenet.system import files, processes
 from psenet.system.logs import messages_to
 
 _log = logging.getLogger(__name__)
@@ -96,6 +96,11 @@ class Program(abc.ABC):
                 "lead, so give all the same --checkpoint: an s3:// address, or a folder that they share."
             )
         self._reaches_run = True
+
+    def make_log_folder(self) -> Path:
+        logs = self.destination.folder.logs
+        files.retrying(logs, lambda: logs.mkdir(parents=True, exist_ok=True))
+        return logs.absolute()
 
     def store_for(self, location: str) -> Store:
         """Where this node would save that run."""

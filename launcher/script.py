@@ -30,7 +30,6 @@ from psenet.launcher.runtime.rendezvous.follower import Follower
 from psenet.launcher.runtime.rendezvous.leader import Leader
 from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts, Identity
 from psenet.launcher.runtime.supervisor import Supervisor
-from psenet.system import files
 from psenet.system.logs import counted
 
 _log = logging.getLogger(__name__)
@@ -136,9 +135,7 @@ class _Scripting(Program):
         return self.destination.store if self._options.checkpoint else store_at(location)
 
     def work(self, attempt: Attempt) -> Work:
-        logs = self.destination.folder.logs
-        files.retrying(logs, lambda: logs.mkdir(parents=True, exist_ok=True))
-        return Work(functools.partial(_run_in_rank, self._script.for_attempt(attempt.number)), logs.absolute())
+        return Work(functools.partial(_run_in_rank, self._script.for_attempt(attempt.number)), self.make_log_folder())
 
 
 def _outcome(parent: Parent, session: ScriptSession, options: FolderOptions) -> Outcome:

@@ -36,7 +36,6 @@ from psenet.launcher.runtime.rendezvous.leader import Leader
 from psenet.launcher.runtime.rendezvous.terms import Attempt, Facts
 from psenet.launcher.runtime.supervisor import Supervisor
 from psenet.launcher.setup import Command, Setup, follow, lead
-from psenet.system import files
 from psenet.system.copies import address_of
 from psenet.system.logs import counted
 from psenet.system.user_code import working_in
@@ -136,10 +135,8 @@ class _Training(Program):
 
     def work(self, attempt: Attempt) -> Work:
         setup = self._stored()
-        logs = self.destination.folder.logs
-        files.retrying(logs, lambda: logs.mkdir(parents=True, exist_ok=True))
         job = replace(self._job, make_task=setup.make_task, spread=attempt.spread)
-        return Work(partial(_train_rank, job), logs.absolute(), job.names_main, setup.home)
+        return Work(partial(_train_rank, job), self.make_log_folder(), job.names_main, setup.home)
 
     def _train_in(self, destination: Destination, leader: Leader, placement: Placement) -> Outcome:
         parent = self.parent

@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 LOCK, HOLDER = ".lock", ".lock-holder"
 #: How long a run on another host must be silent to count as dead.
 LEASE_SECONDS = 30.0
-_BEATS_PER_LEASE = 15
+BEATS_PER_LEASE = 15
 _CACHED_SECONDS = 1
 
 
@@ -235,7 +235,7 @@ def _outwait(folder: Path, other: _Holder) -> None:
 @contextlib.contextmanager
 def _heartbeat(lease: _Lease, handle: int | None) -> Iterator[None]:
     def beat() -> None:
-        while not ended.wait(LEASE_SECONDS / _BEATS_PER_LEASE):
+        while not ended.wait(LEASE_SECONDS / BEATS_PER_LEASE):
             with contextlib.suppress(OSError):
                 os.utime(lease.folder / HOLDER if handle is None else HOLDER, dir_fd=handle)
 

@@ -19,7 +19,6 @@ _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 2.0
 _LOOK_SECONDS = 0.25
 _LOOK_SECONDS_FOR_OTHERS = 2.0
-_BEATS_PER_LEASE = 15
 
 
 class Uploader:
@@ -112,7 +111,7 @@ class Uploader:
 
     def _beat(self) -> None:
         pause = None
-        while not self._wait(lambda: self._is_closed, pause or locks.LEASE_SECONDS / _BEATS_PER_LEASE):
+        while not self._wait(lambda: self._is_closed, pause or locks.LEASE_SECONDS / locks.BEATS_PER_LEASE):
             pause = self._try(self._lease.renew)
 
     def _repeat(self, call: Callable[[], None], seconds: float) -> None:

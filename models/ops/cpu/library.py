@@ -50,7 +50,7 @@ _ARGUMENTS = {
     **{f"post{number}": 32768 * (number + 1) | 2 for number in range(_MOST_POST_OPS)},
 }
 _CPU, _IN_ORDER, _ANY_LAYOUT, _OWN_SCRATCHPAD = 1, 1, 1, 1
-_QUERY_ARGUMENT, _QUERY_IMPLEMENTATION = 255, 8
+_QUERY_ARGUMENT = 255
 _OUT_OF_MEMORY = 1
 #: In bytes. Sums may round by the address of their data, so a chance address would give a chance result.
 _ALIGNMENT = 64
@@ -275,13 +275,6 @@ class Primitive:
         self._sizes: dict[str, int] = {}
         self._reorders: dict[tuple[str, Layout], Primitive] = {}
         self._idle: dict[tuple[str, ...], list[_Slots]] = {}
-
-    @property
-    def implementation(self) -> str:
-        """Such as "jit:avx2". One with "ref" in it goes through the values one by one."""
-        name = ctypes.c_char_p()
-        check(loaded().c.dnnl_primitive_desc_query(self._descriptor, _QUERY_IMPLEMENTATION, 0, byref(name)), "query")
-        return (name.value or b"").decode()
 
     def layout(self, name: str) -> c_void_p:
         """It lives as long as this does."""

@@ -26,7 +26,8 @@ def compute(graph: Graph, results: Sequence[Node], dtype: np.dtype) -> list[padd
     """The results are distinct, and none is a source."""
     for node in results:
         node.readers += 1
-    for source in _inputs(graph):
+    given = _inputs(graph)
+    for source in given:
         if not (source.wants and source.tensor.is_leaf):
             # If the program's own tensor took in a result, as with `x.add_(block(x))`, it would be its own ancestor.
             source.tensor = _C_ops.reshape(source.tensor, list(source.shape))
@@ -36,7 +37,7 @@ def compute(graph: Graph, results: Sequence[Node], dtype: np.dtype) -> list[padd
     with profile.timed():
         with paddle.no_grad():
             arrays = {source: _array(source.tensor) for source in graph.sources}
-        watched = {source: weakref.ref(arrays[source]) for source in _inputs(graph)}
+        watched = {source: weakref.ref(arrays[source]) for source in given}
         values, tape = program.forward(graph, results, arrays, dtype)
         tensors = {node: sharing(onednn.copy(values[node], library.empty(node.shape))) for node in results}
     for wanting, needed in _independent_parts(graph, [node for node in results if node.wants]):
