@@ -188,7 +188,7 @@ class Parent:
 
     def describe_stop(self, reason: str, step: int, folder: object) -> str:
         cause = (self.signals.received or "a signal") if reason == "signal" else reason
-        if reason == "signal" and self.cluster.etcd and self.cluster.may_change:
+        if reason == "signal" and self.cluster.outlasts_any_node:
             return (
                 f"Stopped by {cause} at step {step}, which is saved in {folder}. Any other node takes over the lead. "
                 "To join again, run the same command with --resume."
