@@ -375,6 +375,7 @@ def test_saving_goes_on_while_the_store_is_down_but_not_for_ever(s3, monkeypatch
     said = []
     with messages_to(said.append), contextlib.ExitStack() as stack:
         folder = stack.enter_context(claimed(address))
+        said.clear()  # the claim may have had to try again, and that is not this outage
         s3.stop()
         save(folder, 1)
         wait_until(lambda: said)
