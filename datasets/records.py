@@ -27,6 +27,9 @@ class Instance:
     line: int | None = None
     #: As its label file names it. It serves to choose the words, and is not stored.
     category: str = ""
+    #: Generated words with the same number are on one line of text, and their polygons begin at the top left of their
+    #: letters. Label files tell neither.
+    text_line: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,9 @@ Affine = NDArray[np.float64]
 AIMED_CROPS = 5 / 8
 _KEY = "data.train.transforms"
 _LUMA = np.array([0.299, 0.587, 0.114])
+#: Of the samples that are recoloured: the share that become negatives, and the share whose channels change places.
+_INVERTED = 0.2
+_SHUFFLED = 0.5
 
 
 def recycle_image_memory() -> None:
@@ -48,6 +51,8 @@ class Crop(NamedTuple):
     ignore: list[bool]
     #: The corners (4, 2) of the record's image. What lies outside is padding.
     footprint: NDArray[np.float64]
+    #: Each word's `Instance.text_line`.
+    text_lines: list[int | None]
 
 
 def prepare(train: TrainData) -> TrainData:
@@ -79,13 +84,16 @@ def augment(record: Record, config: TrainData, rng: np.random.Generator) -> Crop
     if config.is_transform:
         affine = random_view((width, height), record.instances, config, rng)
         image = jitter_colours(warp(record.image, affine, crop), config, rng)
+        if config.recolour and rng.random() < config.recolour:
+            image = recolour(image, rng)
     else:
         affine = central_view((width, height), config.short_size, crop)
         image = warp(record.image, affine, crop)
 
     corners = np.array([(0, 0), (width - 1, 0), (width - 1, height - 1), (0, height - 1)])
     polygons = [transform(word.polygon, affine).astype(np.float32) for word in record.instances]
-    return Crop(image, polygons, [word.ignore for word in record.instances], transform(corners, affine))
+    ignore = [word.ignore for word in record.instances]
+    return Crop(image, polygons, ignore, transform(corners, affine), [word.text_line for word in record.instances])
 
 
 def _apply_transform(name: str, record: Record, rng: np.random.Generator) -> Record:
@@ -173,7 +181,11 @@ def random_view(
         low, high = _corners_towards(transform(points.clip(0, size), affine), crop, slack)
     else:
         low, high = np.zeros(2), slack
-    return _cropped(affine, low + rng.random(2) * (high - low))
+    affine = _cropped(affine, low + rng.random(2) * (high - low))
+    if config.quarter_turns and rng.random() < config.quarter_turns:
+        middle = (crop - 1) / 2
+        affine = _then(affine, cv2.getRotationMatrix2D((middle, middle), 90 * int(rng.integers(1, 4)), 1))
+    return affine
 
 
 def warp(image: NDArray[np.uint8], affine: Affine, crop: int) -> NDArray[np.uint8]:
@@ -186,6 +198,16 @@ def jitter_colours(image: NDArray[np.uint8], config: Augmentation, rng: np.rando
     brightness = _draw(config.brightness, rng, around=1)
     saturation = _draw(config.saturation, rng, around=1)
     return cv2.transform(image, brightness * (saturation * np.eye(3) + (1 - saturation) * _LUMA))
+
+
+def recolour(image: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
+    """Gives an RGB image other tones and hues, so that a model cannot know words by the colours of its few signs."""
+    tones = np.linspace(0, 1, 256) ** np.exp(rng.uniform(-0.45, 0.45))
+    tones = 0.5 + (tones - 0.5) * rng.uniform(0.6, 1.3)
+    if rng.random() < _INVERTED:
+        tones = 1 - tones
+    channels = rng.permutation(3) if rng.random() < _SHUFFLED else np.arange(3)
+    return cv2.transform(cv2.LUT(image, np.rint(255 * tones.clip(0, 1)).astype(np.uint8)), np.eye(3)[channels])
 
 
 def _draw(spread: float | tuple[float, ...], rng: np.random.Generator, around: float) -> float:

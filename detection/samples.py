@@ -23,9 +23,9 @@ def make_sample(record: Record, config: TrainData, family: Family, rng: np.rando
     """With S = `img_size`, "image" is uint8 (S, S, 3) RGB, and "masks" the packed targets (planes, S, S)."""
     if record.short_size:
         config = replace(config, short_size=record.short_size)
-    image, polygons, ignore, footprint = augment(record, config, rng)
-    masks = family.targets(polygons, ignore, footprint, image.shape[:2], config)
-    return {"image": image, "masks": masks}
+    crop = augment(record, config, rng)
+    masks = family.targets(crop.polygons, crop.ignore, crop.footprint, crop.image.shape[:2], config)
+    return {"image": crop.image, "masks": masks}
 
 
 class TrainingSamples:

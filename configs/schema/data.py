@@ -133,6 +133,10 @@ class TrainData(Augmentation, Section):
     min_text_size: Count = 0
     #: Mirror half of the samples.
     flip: bool = False
+    #: The share of samples that are turned by one, two or three quarters.
+    quarter_turns: Fraction = 0.0
+    #: The share of samples whose gamma and contrast change, and sometimes the order or the sign of their channels.
+    recolour: Fraction = 0.0
     #: The share of crops placed around one word that is not ignored. The rest are placed as in the original.
     word_crops: Fraction = 0.0
     #: Images with many words appear several times an epoch.
