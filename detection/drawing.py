@@ -7,14 +7,14 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.configs.schema import Config, TrainData
+from psenet.configs.schema import Config, ModelConfig, TrainData
 from psenet.datasets.formats.labels import image_stem
 from psenet.datasets.images import encode_png
 from psenet.datasets.loading.order import Draw
 from psenet.datasets.records import Record, Records
 from psenet.detection.samples import make_sample
 from psenet.errors import StorageError
-from psenet.models.families import Family, family_of
+from psenet.models.families import family_of
 
 _WORD, _IGNORED = (0, 230, 0), (255, 60, 60)
 _MIN_SIDE = 512
@@ -29,7 +29,7 @@ def draw_samples(records: Records, config: Config, folder: Path, count: int) -> 
         except Exception:  # the check has reported it
             continue
         picture = _picture(
-            record, config.data.train, family_of(config.model), Draw(index, 0, index).generator(config.train_cfg.seed)
+            record, config.data.train, config.model, Draw(index, 0, index).generator(config.train_cfg.seed)
         )
         stem = re.sub(r"[^\w-]+", "_", image_stem(record.name))[:60]  # a name comes from the labels, and is no path
         try:
@@ -43,12 +43,12 @@ def draw_samples(records: Records, config: Config, folder: Path, count: int) -> 
     return drawn
 
 
-def _picture(record: Record, config: TrainData, family: Family, rng: np.random.Generator) -> NDArray[np.uint8]:
+def _picture(record: Record, config: TrainData, model: ModelConfig, rng: np.random.Generator) -> NDArray[np.uint8]:
     side = max(config.img_size, _MIN_SIDE)
-    sample = make_sample(record, config, family, rng)
+    sample = make_sample(record, config, model, rng)
     image = cv2.resize(sample["image"], (side, side))
     planes = [cv2.resize(plane, (side, side), interpolation=cv2.INTER_NEAREST) for plane in sample["masks"]]
-    counted, text, *kernels = family.regions(np.array(planes), config)
+    counted, text, *kernels = family_of(model).regions(np.array(planes), config)
 
     for mask, colour in ((text & counted, _WORD), (text & (1 - counted), _IGNORED)):
         cv2.drawContours(image, cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0], -1, colour, 2)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from psenet.configs.schema import Config, TrainData
+from psenet.configs.schema import Config, ModelConfig, TrainData
 from psenet.datasets.loading.order import Draw
 from psenet.datasets.problems import giving_up, way_out
 from psenet.datasets.records import Record
@@ -13,18 +13,26 @@ from psenet.datasets.sources import Reader, open_split
 from psenet.datasets.sources.skipping import blame_record
 from psenet.datasets.transforms import augment, prepare, recycle_image_memory
 from psenet.errors import DataError
-from psenet.models.families import Family, family_of
+from psenet.models import layout
+from psenet.models.families import family_of
+from psenet.models.layout.targets import as_lines, draw_layout
 
 #: If this many fail in a row, nearly all do.
 _MAX_REPLACEMENTS = 30
 
 
-def make_sample(record: Record, config: TrainData, family: Family, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def make_sample(
+    record: Record, config: TrainData, model: ModelConfig, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
     """With S = `img_size`, "image" is uint8 (S, S, 3) RGB, and "masks" the packed targets (planes, S, S)."""
     if record.short_size:
         config = replace(config, short_size=record.short_size)
     crop = augment(record, config, rng)
-    masks = family.targets(crop.polygons, crop.ignore, crop.footprint, crop.image.shape[:2], config)
+    of_lines = model.unit == "lines"
+    units = as_lines(crop, join=False) if of_lines else crop  # generated words are joined to match the labels
+    masks = family_of(model).targets(units.polygons, units.ignore, crop.footprint, crop.image.shape[:2], config)
+    if model.detection_head.layout:
+        masks = np.concatenate([masks, draw_layout(crop, join=not of_lines)])
     return {"image": crop.image, "masks": masks}
 
 
@@ -37,7 +45,9 @@ class TrainingSamples:
     def __init__(self, config: Config, read: Reader | None = None) -> None:
         data, options = replace(config.data, train=prepare(config.data.train)), config.train_cfg
         self._records = open_split(data, "train", options.seed, read)
-        self._config, self._seed, self._family = data.train, options.seed, family_of(config.model)
+        self._config = data.train
+        self._model = config.model
+        self._seed = options.seed
         self._final = replace(data.train, img_size=data.train.final_crop)
         recycle_image_memory()
 
@@ -50,7 +60,7 @@ class TrainingSamples:
     def __getitem__(self, draw: Draw) -> dict[str, Any]:
         record, skipped = self._load(draw)
         sample = make_sample(
-            record, self._final if draw.is_final else self._config, self._family, draw.generator(self._seed)
+            record, self._final if draw.is_final else self._config, self._model, draw.generator(self._seed)
         )
         return {**sample, "name": record.name, "skipped": skipped}
 
@@ -83,4 +93,7 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
 
 def sample_bytes(config: Config) -> int:
     train = config.data.train
-    return train.final_crop**2 * (3 + family_of(config.model).target_bytes(train))
+    targets = family_of(config.model).target_bytes(train)
+    if config.model.detection_head.layout:
+        targets += layout.TARGET_BYTES
+    return train.final_crop**2 * (3 + targets)

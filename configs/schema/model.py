@@ -102,6 +102,8 @@ class HeadConfig:
     num_classes: MapCount = 7
     #: The side of a logit in pixels. The kernels of words under 12 pixels high are too thin for 4.
     stride: Literal[2, 4] = 4
+    #: Also learn whole lines, and which way is up.
+    layout: bool | Literal["auto"] = False
     loss_text: TextLossConfig = TextLossConfig()
     loss_kernel: KernelLossConfig = KernelLossConfig()
 
@@ -117,6 +119,8 @@ class HeadConfig:
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     type: Literal["PSENet", "DBNet"] = "PSENet"
+    #: What the labels outline, and so what the model finds. With `auto`, training tells from the labels.
+    unit: Literal["words", "lines", "auto"] = "auto"
     backbone: BackboneConfig
     neck: NeckConfig = NeckConfig()
     detection_head: HeadConfig = HeadConfig()

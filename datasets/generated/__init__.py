@@ -1,7 +1,7 @@
 """Made-up training data in real fonts: `GeneratedPages` for documents, and `GeneratedSigns` for photographs.
 
-`scenes` has the kinds of page. Each has `layout` set `words` on a `sheet`, in the `fonts` that `styles` chooses and
-among `marks` that are not text, and then adds `colours` and `wear`. `signs` hangs small sheets on `backdrops`.
+`scenes` has the kinds of page. Each has `layout` set `words` on a `sheet`, in the `typefaces` that `styles` chooses,
+in one of the `scripts`, and among `marks` that are not text, and then adds `colours` and `wear`. `signs` hangs small sheets on `backdrops`.
 
 All chance comes from one `random.Random`, whose single draws cost a tenth of NumPy's. Only constants are cached, so no
 record depends on those before it.
@@ -13,7 +13,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.generated import colours, signs
+from psenet.datasets.generated import colours, scripts, signs, typefaces
 from psenet.datasets.generated.backdrops import Backdrops
 from psenet.datasets.generated.scenes import SCENES, Scene
 from psenet.datasets.generated.sheet import SIDE
@@ -21,7 +21,7 @@ from psenet.datasets.records import Entry, Instance, Records
 
 DEFAULT_LENGTHS = {"train": 100_000, "val": 64, "test": 128}
 #: Raise it when the pictures change, so that a run that resumes is told.
-_VERSION = 1
+_VERSION = 2
 
 
 class _Generated(Records):
@@ -40,17 +40,22 @@ class _Generated(Records):
         return f"{self._split}_{self._noun}_{self._indices[index]}"
 
     def describe(self) -> str:
-        return f"{len(self):,} generated images of {self._noun}s ({self._split} split)"
+        text = f"{len(self):,} generated images of {self._noun}s ({self._split} split)"
+        if not any(script.is_square for script in scripts.available()):
+            text += ", with no Chinese, Japanese or Korean, since the font Noto Sans CJK is not installed"
+        return text
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self.format} {_VERSION} {self._split} {len(self)}".encode()).hexdigest()
+        others = [face for script in scripts.available() for face in script.faces]
+        fonts = [face.file for face in typefaces.installed([*typefaces.LATIN, *others])]
+        return hashlib.sha256(f"{self.format} {_VERSION} {self._split} {len(self)} {fonts}".encode()).hexdigest()
 
     def real(self) -> NDArray[np.bool_]:
         return np.zeros(len(self), bool)
 
 
 class GeneratedPages(_Generated):
-    """Records that are a pure function of the split and the index."""
+    """Records that are a pure function of the split, the index and the installed fonts."""
 
     format, _noun = "GeneratedPages", "page"
 
@@ -87,4 +92,7 @@ def _instances(scene: Scene) -> tuple[Instance, ...]:
     legible = (left >= 0.75 * whole.min(axis=1, keepdims=True)).all(axis=1)
     (x0, y0), (x1, y1) = (inside[:, 2] - inside[:, 0]).T, (inside[:, 3] - inside[:, 1]).T
     visible = (left.min(axis=1) >= 2) & (x0 * y1 - x1 * y0 >= 8)
-    return tuple(Instance(inside[n], not legible[n], scene.texts[n]) for n in np.flatnonzero(visible).tolist())
+    words, lines = scene.sheet.words, scene.sheet.lines()
+    return tuple(
+        Instance(inside[n], not legible[n], words[n].text, text_line=lines[n]) for n in np.flatnonzero(visible).tolist()
+    )

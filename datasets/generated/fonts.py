@@ -1,6 +1,6 @@
-"""Sets lines of words in the typefaces that come with matplotlib and Pillow.
+"""Sets lines of words.
 
-A face's glyphs are rendered once, at a few sizes, and kept as bytes column by column. So a line is a `join` of its
+A glyph is rendered when it is first needed, and kept as bytes column by column. So a line is a `join` of its
 glyphs, and one warp gives it its size, width and slant.
 """
 
@@ -9,13 +9,15 @@ import string
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from psenet.datasets.generated.scripts import JOINED, Lettering
+from psenet.datasets.generated.typefaces import Face, open_font
 
 #: Left, top, right and bottom, with the edges of pixels at whole numbers.
 Box = tuple[float, float, float, float]
@@ -23,39 +25,13 @@ Box = tuple[float, float, float, float]
 #: Computer Modern has other signs in the places of the rest of ASCII.
 ALPHABET = string.ascii_letters + string.digits + ".,:;!?()[]/-+=*#$%&@'\""
 #: The heights of a capital, in pixels, at which glyphs are kept. Each is smooth when shrunk to the one before.
-_LEVELS = (12, 16, 24, 36, 48)
+_LEVELS = (12, 16, 24, 36, 48, 96)
+#: Those up to this one are shrunk from it, since a font's hints would distort them.
+_MASTER_LEVEL = 48
 #: The room above and below the baseline, in heights of a capital.
 _ASCENT, _DESCENT = 1.25, 0.5
-
-
-class Face(NamedTuple):
-    #: One of matplotlib's files, or None for Pillow's Aileron.
-    file: str | None
-    #: How far an italic leans. Its glyphs are kept upright, so that they don't overhang each other.
-    slant: float = 0
-    #: Give every glyph this width, in heights of a capital, as a typewriter does.
-    pitch: float | None = None
-
-
-SANS = (Face(None), Face(None), Face("DejaVuSans"), Face("cmss10"))
-SANS_BOLD = (Face("DejaVuSans-Bold"),)
-SERIF = (Face("STIXGeneral"), Face("STIXGeneral"), Face("DejaVuSerif"), Face("cmr10"))
-SERIF_BOLD = (Face("STIXGeneralBol"), Face("DejaVuSerif-Bold"), Face("cmb10"))
-ITALIC = (
-    Face("STIXGeneralItalic", slant=0.28),
-    Face("STIXGeneralBolIta", slant=0.27),
-    Face("DejaVuSerif-Italic", slant=0.19),
-    Face("cmti10", slant=0.25),
-)
-TYPEWRITER = (
-    Face("cmtt10", pitch=0.86),
-    Face("cmtt10", pitch=0.98),
-    Face("DejaVuSansMono", pitch=0.83),
-    Face("DejaVuSansMono-Bold", pitch=0.83),
-    Face("DejaVuSerif", pitch=0.92),
-    Face("STIXGeneral", pitch=0.88),
-    Face(None, pitch=0.8),
-)
+#: The em of a script that has no capitals, and how far above the baseline a square character has its middle.
+_EM, _MIDDLE = 1.25, 0.46
 
 
 @dataclass(frozen=True)
@@ -78,55 +54,73 @@ class Line(NamedTuple):
     #: Coverage from 0 to 255, (height, width).
     ink: NDArray[np.uint8]
     baseline: int
-    #: Each word, with the box around its ink.
+    #: Each word, or each run of text without spaces, with the box around its ink.
     words: list[tuple[str, Box]]
 
 
-class _Glyphs(NamedTuple):
-    """Each character's pixels, column by column, and how many blank ones lie on each side of its ink."""
+class _Glyph(NamedTuple):
+    """Its pixels, column by column, and how many blank ones lie on each side of its ink."""
 
-    columns: dict[str, bytes]
-    left: dict[str, int]
-    top: dict[str, int]
-    right: dict[str, int]
-    bottom: dict[str, int]
+    columns: bytes
+    left: int
+    top: int
+    right: int
+    bottom: int
 
 
-def typeset(words: Iterable[str], style: Style, room: float, zoom: int) -> Line | None:
-    """As many of `words` as fit into `room` pixels, drawn `zoom` times as large. None if the first does not fit."""
+def typeset(
+    words: Iterable[str], style: Style, room: float, zoom: int, lettering: Lettering | None = None
+) -> Line | None:
+    """As many of `words` as fit into `room` pixels, drawn `zoom` times as large. None if the first does not fit.
+
+    What is not ASCII is set in the `lettering`.
+    """
     height = style.height * zoom
     level = next((level for level in _LEVELS if level >= height), _LEVELS[-1])
-    glyphs, rows = _glyphs(style.face, level), _rows(level)
+    rows = _rows(level)
     down = height / level
-    across, slant = down * style.stretch, style.slant + style.face.slant
+    across = down * style.stretch
+    slant = style.slant + style.face.slant
     spread = round(style.weight * height)
-    baseline, indent = math.ceil(_ASCENT * height), math.ceil(max(slant, 0) * _DESCENT * height) + 1
+    baseline = math.ceil(_ASCENT * height)
+    indent = math.ceil(max(slant, 0) * _DESCENT * height) + 1
     top = baseline - _ASCENT * height
+    tracking = round(style.tracking * level)
+    space = round((style.space + style.tracking + min(style.tracking, 0.4)) * level + spread / across)
 
-    tracking, space = bytes(rows * round(style.tracking * level)), round((style.space + 2 * style.tracking) * level)
-    pieces, boxes, start = [], [], 0
+    def glyph(character: str) -> _Glyph:
+        if lettering is None or character.isascii():
+            return _glyph(style.face, character, level, False)
+        return _glyph(lettering.face, character, level, lettering.for_columns)
+
+    pieces: list[bytes] = []
+    boxes: list[tuple[str, Box]] = []
+    end = 0
     for word in map(str.upper, words) if style.capitals else words:
-        piece = tracking.join(map(glyphs.columns.__getitem__, word))
+        is_joined = word.startswith(JOINED) and bool(boxes)
+        text = word.removeprefix(JOINED)
+        glyphs = list(map(glyph, text))
+        piece = bytes(rows * tracking).join(glyph.columns for glyph in glyphs)
+        gap = 0
+        if boxes:
+            gap = tracking if is_joined else space
+        start = end + gap
         end = start + len(piece) // rows
         if end * across > room * zoom:
             break
-        first, last = word[0], word[-1]
+        first, last = glyphs[0], glyphs[-1]
         box = (
-            indent + (start + glyphs.left[first]) * across + slant * (glyphs.bottom[first] * down - _DESCENT * height),
-            top + min(map(glyphs.top.__getitem__, word)) * down,
-            indent
-            + (end - glyphs.right[last]) * across
-            + slant * (_ASCENT * height - glyphs.top[last] * down)
-            + spread,
-            top + (rows - min(map(glyphs.bottom.__getitem__, word))) * down + spread // 2,
+            indent + (start + first.left) * across + slant * (first.bottom * down - _DESCENT * height),
+            top + min(glyph.top for glyph in glyphs) * down,
+            indent + (end - last.right) * across + slant * (_ASCENT * height - last.top * down) + spread,
+            top + (rows - min(glyph.bottom for glyph in glyphs)) * down + spread // 2,
         )
-        pieces.append(piece)
-        boxes.append((word, box))
-        start = end + space + round(spread / across)
+        pieces += [bytes(rows * gap), piece]
+        boxes.append(_run(boxes.pop(), (text, box)) if is_joined else (text, box))
     if not pieces:
         return None
 
-    columns = np.frombuffer(bytes(rows * (space + round(spread / across))).join(pieces), np.uint8).reshape(-1, rows)
+    columns = np.frombuffer(b"".join(pieces), np.uint8).reshape(-1, rows)
     shift = indent + (across - 1) / 2 + slant * (_ASCENT * height - down / 2)
     matrix = np.array([(-slant * down, across, shift), (down, 0, top + (down - 1) / 2)])
     ink = cv2.warpAffine(columns, matrix, (math.ceil(boxes[-1][1][2]) + 2, baseline + math.ceil(_DESCENT * height) + 1))
@@ -135,55 +129,47 @@ def typeset(words: Iterable[str], style: Style, room: float, zoom: int) -> Line 
     return Line(ink, baseline, boxes)
 
 
+def _run(first: tuple[str, Box], second: tuple[str, Box]) -> tuple[str, Box]:
+    (text, (left, top, _, bottom)), (more, (_, its_top, right, its_bottom)) = first, second
+    return text + more, (left, min(top, its_top), right, max(bottom, its_bottom))
+
+
 def _rows(level: int) -> int:
     return round((_ASCENT + _DESCENT) * level)
 
 
 @cache
-def _glyphs(face: Face, level: int) -> _Glyphs:
-    glyphs, rows = _Glyphs({}, {}, {}, {}, {}), _rows(level)
-    for character, master in _masters(face).items():
-        width = max(round(master.shape[1] * level / _LEVELS[-1]), 1)
-        ink = cv2.resize(master, (width, rows), interpolation=cv2.INTER_AREA)
-        left, top, across, down = cv2.boundingRect((ink > ink.max() // 4).view(np.uint8))
-        glyphs.columns[character] = ink.T.tobytes()
-        glyphs.left[character], glyphs.right[character] = left, width - left - across
-        glyphs.top[character], glyphs.bottom[character] = top, rows - top - down
-    return glyphs
+def _glyph(face: Face, character: str, level: int, on_its_side: bool) -> _Glyph:
+    drawn_at = max(level, _MASTER_LEVEL)
+    master = _master(face, character, drawn_at)
+    if on_its_side:
+        middle = ((master.shape[1] - 1) / 2, (_ASCENT - _MIDDLE) * drawn_at)
+        master = cv2.warpAffine(master, cv2.getRotationMatrix2D(middle, 90, 1), master.shape[::-1])
+    width, rows = max(round(master.shape[1] * level / drawn_at), 1), _rows(level)
+    ink = cv2.resize(master, (width, rows), interpolation=cv2.INTER_AREA)
+    left, top, across, down = cv2.boundingRect((ink > ink.max() // 4).view(np.uint8))
+    return _Glyph(ink.T.tobytes(), left, top, width - left - across, rows - top - down)
 
 
 @cache
-def _masters(face: Face) -> dict[str, NDArray[np.uint8]]:
-    """Each character at the largest level, as wide as its advance or its ink."""
-    level = _LEVELS[-1]
-    font = _font(face, 100 * level / -_font(face, 100).getbbox("H", anchor="ls")[1])
-    baseline, masters = round(_ASCENT * level), {}
-    for character in ALPHABET:
-        canvas = Image.new("L", (3 * level, _rows(level)))
-        ImageDraw.Draw(canvas).text((level // 2, baseline), character, 255, font, anchor="ls")
-        ink = np.asarray(canvas)
-        if face.slant:  # about the middle of a small letter, which so stays in its place
-            ink = cv2.warpAffine(
-                ink, np.array([(1, face.slant, face.slant * (level / 3 - baseline)), (0, 1, 0)]), canvas.size
-            )
-        left, _, width, _ = cv2.boundingRect(ink)
-        ink = ink[:, min(left, level // 2) : max(left + width, level // 2 + round(font.getlength(character)))]
-        masters[character] = _to_width(ink, round(face.pitch * level)) if face.pitch else ink.copy()
-    return masters
+def _master(face: Face, character: str, level: int) -> NDArray[np.uint8]:
+    """As wide as its advance or its ink."""
+    size = _EM * level
+    if character.isascii():
+        size = 100 * level / -open_font(face, 100).getbbox("H", anchor="ls")[1]
+    font, baseline = open_font(face, round(size)), round(_ASCENT * level)
+    canvas = Image.new("L", (3 * level, _rows(level)))
+    ImageDraw.Draw(canvas).text((level // 2, baseline), character, 255, font, anchor="ls")
+    ink = np.asarray(canvas)
+    if face.slant:  # about the middle of a small letter, which so stays in its place
+        upright = np.array([(1, face.slant, face.slant * (level / 3 - baseline)), (0, 1, 0)])
+        ink = cv2.warpAffine(ink, upright, canvas.size)
+    left, _, width, _ = cv2.boundingRect(ink)
+    ink = ink[:, min(left, level // 2) : max(left + width, level // 2 + round(font.getlength(character)))]
+    return _to_width(ink, round(face.pitch * level)) if face.pitch else ink.copy()
 
 
 def _to_width(ink: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:
     own = min(width, round(ink.shape[1] * 1.15))
     ink = cv2.resize(ink, (own, len(ink)), interpolation=cv2.INTER_AREA)
     return np.pad(ink, ((0, 0), ((width - own) // 2, (width - own + 1) // 2)))
-
-
-def _font(face: Face, size: float) -> ImageFont.FreeTypeFont:
-    import matplotlib  # takes a tenth of a second, which only this source should pay
-
-    if face.file is None:
-        font = ImageFont.load_default(round(size))
-        assert isinstance(font, ImageFont.FreeTypeFont)
-        return font
-    path = Path(matplotlib.get_data_path(), "fonts", "ttf", f"{face.file}.ttf")
-    return ImageFont.truetype(path, round(size), layout_engine=ImageFont.Layout.BASIC)

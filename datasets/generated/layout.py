@@ -63,7 +63,7 @@ def paragraph(column: Column, top: float) -> float:
             left += 3.6 * size
         if is_list or y == baselines[-1]:
             right -= rng.uniform(0, 0.6) * (right - left)
-        spaced = replace(style, space=style.space * rng.uniform(1, 1.8)) if is_justified else style
+        spaced = replace(style, space=min(style.space * rng.uniform(1, 1.8), 1.1)) if is_justified else style
         start, end = sheet.write(prose, spaced, left, right, y)
         if is_ruled:
             _underline(column, column.left, column.right, y)
@@ -93,10 +93,21 @@ def heading(column: Column, top: float) -> float:
     return box[3]
 
 
+def centred(column: Column, top: float) -> float:
+    """Closely set lines of an address or a greeting."""
+    sheet, rng = column.sheet, column.sheet.rng
+    baselines, align = column.baselines(top, rng.uniform(1.35, 1.9), 5), rng.choice((0, 0.5, 0.5))
+    for y in baselines:
+        text = [*words.label(rng, rng.choice((",", ":", ""))), *words.value(rng)]
+        sheet.write(text, column.body, column.left, column.right, y, align)
+    return baselines[-1] + 0.4 * column.body.height
+
+
 def fields(column: Column, top: float) -> float:
-    """Rows of `label: value`, on lines, dots or nothing."""
+    """Rows of `label: value`, on lines, dots or nothing. Colons may stand apart, below each other."""
     sheet, rng, size = column.sheet, column.sheet.rng, column.body.height
-    ending, has_lines, dash = rng.choice((":", ":", "")), rng.random() < 0.7, rng.choice((0, 0, 0, 0, 0, 0, 1, 2.5))
+    ending, has_lines, dash = rng.choice((":", ":", "")), rng.random() < 0.5, rng.choice((0, 0, 0, 0, 0, 0, 1, 2.5))
+    has_colons = not ending and rng.random() < 0.5
     tab = rng.uniform(6, 16) * size * (rng.random() < 0.5)
     pitch = max(rng.triangular(1.6, 3.8, 2), 1.6 * column.entry.height / size)
     baselines = column.baselines(top, pitch, 7)
@@ -104,10 +115,13 @@ def fields(column: Column, top: float) -> float:
         edges = _split(column, rng.choice((1, 1, 2, 2, 3)), narrowest=12 * size)
         for left, right in pairwise(edges):
             _, end = sheet.write(words.label(rng, ending), column.body, left, right - 3 * size, y)
+            if has_colons:
+                colon = max(end + 0.5 * size, min(left + tab, right - 5 * size))
+                _, end = sheet.write([":"], column.body, colon, right, y)
             start = max(end + 0.3 * size, min(left + tab, right - 5 * size))
             if rng.random() < 0.8:
                 lift = rng.uniform(-0.1, 0.35) * size * has_lines
-                indent = rng.uniform(0.5, 3) * size
+                indent = rng.triangular(0.2, 4, 0.4) * size
                 sheet.write(words.value(rng), column.entry, start + indent, right - size, y - lift)
             if has_lines:
                 line = y + rng.uniform(0, 0.25) * size
@@ -158,6 +172,57 @@ def table(column: Column, top: float) -> float:
         for x in edges[1:-1]:
             sheet.rule(x, top, x, bottom, column.pen)
     return bottom + 2
+
+
+def goods(column: Column, top: float) -> float:
+    """The rows of an invoice: roomy cells, many of which hold one character."""
+    sheet, rng = column.sheet, column.sheet.rng
+    style = column.body if column.entry.by_hand else rng.choice((column.body, column.entry))
+    size = style.height
+    edges = _split(column, rng.randint(2, 7), narrowest=3.5 * size)
+    cells: list[Callable[[], list[str]]] = [lambda: [words.lone(rng)]] * 3
+    cells += [lambda: words.phrase(rng), lambda: [words.number(rng, "19.99")], lambda: [words.number(rng, "19")]]
+    columns = [(rng.choice(cells), rng.choice((0, 0.5, 0.5, 1))) for _ in edges]
+    has_rows, has_columns, pitch = rng.random() < 0.6, rng.random() < 0.6, rng.uniform(1.7, 4)
+    padding = rng.uniform(0.3, 1) * size
+    bottom = top
+    for _ in range(rng.randint(2, 8)):
+        bottom += pitch * size
+        for (left, right), (cell, align) in zip(pairwise(edges), columns, strict=False):
+            if rng.random() < 0.9:
+                sheet.write(cell(), style, left + padding, right - padding, bottom - (pitch - 1) * size / 2, align)
+        if has_rows:
+            sheet.rule(column.left, bottom, column.right, bottom, column.pen)
+    if has_columns:
+        for left, right in pairwise(edges):
+            sheet.frame((left, top, right, bottom), column.pen)
+    return bottom + 2
+
+
+def vertical(column: Column, top: float) -> float:
+    """Text that runs downwards, in columns from right to left. Only square characters are set so."""
+    sheet, rng = column.sheet, column.sheet.rng
+    if not sheet.has_squares:
+        return paragraph(column, top)
+    style = replace(column.body, height=column.body.height * rng.choice((1, 1, 1.5)), stretch=1)
+    length, pitch = round(rng.uniform(5, 24) * style.height), rng.uniform(1.7, 2.8) * style.height
+    width = round((column.right - column.left) * rng.choice((1, 1, rng.uniform(0.2, 1))))
+    piece, prose = sheet.another(length, width, for_columns=True), words.prose(rng)
+    for line in range(1, int(width / pitch) + 1):
+        end = length * rng.choice((1, 1, 1, rng.uniform(0.3, 1)))
+        piece.write(prose, style, 0, end, line * pitch - 0.5 * style.height)
+    sheet.paste(piece, round(column.right) - width, round(top), turns=3)
+    return top + length
+
+
+def banner(column: Column, top: float) -> float:
+    """A line that is many times as high as the text around it."""
+    rng = column.sheet.rng
+    style = styles.display(rng, rng.uniform(22, 60))
+    y = top + 1.3 * style.height
+    right = column.right + 150 if column.right >= column.sheet.width else column.right
+    start, end = column.sheet.write(words.phrase(rng, 2), style, column.left, right, y)
+    return y + 0.45 * style.height if end > start else top
 
 
 def choices(column: Column, top: float) -> float:
@@ -217,6 +282,10 @@ def buttons(column: Column, top: float) -> float:
 
 def divider(column: Column, top: float) -> float:
     rng = column.sheet.rng
+    if rng.random() < 0.3:
+        y = top + 1.3 * column.body.height
+        column.sheet.decorate(rng.choice("--==*.") * 4, column.body, column.left, column.right, y)
+        return y + 0.3 * column.body.height
     thickness, dash = column.pen * rng.choice((1, 1, 2, 4)), rng.choice((0, 0, 0, 1.5, 4))
     lines, step = rng.choice(((1, 0), (1, 0), (2, thickness + 1.5), (3, 2 * column.body.height)))
     for line in range(lines):
@@ -266,7 +335,7 @@ def stamped(sheet: Sheet, longest: int) -> Sheet:
     """A stamp on a sheet of its own, which is just large enough."""
     rng = sheet.rng
     style, is_number = styles.display(rng, rng.uniform(8, 16)), rng.random() < 0.65
-    piece = Sheet(rng, longest, round(2.1 * style.height))
+    piece = sheet.another(longest, round(2.1 * style.height))
     text = [words.number(rng, "1" + "9" * rng.randint(5, 9))] if is_number else words.phrase(rng)
     _, end = piece.write(text, style, 4, longest - 8, 1.5 * style.height)
     piece.trim(round(end) + 4)
@@ -294,6 +363,7 @@ FORM: dict[Block, float] = {
     paragraph: 3,
     heading: 2.5,
     table: 2.2,
+    goods: 1,
     cells: 1,
     choices: 1.2,
     prices: 0.3,
@@ -302,6 +372,9 @@ FORM: dict[Block, float] = {
     figure: 0.6,
     stamp: 0.4,
 }
+INVOICE: dict[Block, float] = {goods: 5, fields: 3, cells: 1.5, heading: 1.5, prices: 1, figure: 0.7, vertical: 0.4}
+POSTER: dict[Block, float] = {banner: 3, paragraph: 3, heading: 2, figure: 1, vertical: 1}
+BOOK: dict[Block, float] = {vertical: 5, heading: 1, figure: 0.5}
 LETTER: dict[Block, float] = {paragraph: 8, heading: 1.5, fields: 1, figure: 0.7, table: 0.5, signatures: 0.3}
-RECEIPT: dict[Block, float] = {prices: 5, heading: 2, divider: 2, fields: 1, table: 1, paragraph: 0.7, figure: 0.7}
+RECEIPT: dict[Block, float] = {prices: 4, centred: 2.5, heading: 1.5, divider: 2, fields: 2, goods: 1, table: 1, figure: 0.5}
 SCREEN: dict[Block, float] = {paragraph: 4, heading: 3, buttons: 2.5, figure: 1.5, table: 1, choices: 1, prices: 0.5}

@@ -1,5 +1,7 @@
 """What a page has in ink besides words and rules. None of it is labelled."""
 
+from random import Random
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -95,6 +97,21 @@ def barcode(sheet: Sheet, box: Box) -> None:
         shape = (area.shape[0] // cell + 1 if is_square else 1, area.shape[1] // cell + 1)
         bits = (noise.field(rng, shape, 1) > 128) * np.uint8(255)
         area[:] = cv2.resize(bits, area.shape[::-1], interpolation=cv2.INTER_NEAREST)
+
+
+def seal(rng: Random) -> NDArray[np.uint8]:
+    """The coverage of a round stamp with a star, or of a stroke of a pen, somewhere on a record."""
+    sheet = Sheet(rng)
+    x, y, width = rng.uniform(-20, sheet.width), rng.uniform(-20, sheet.height), rng.uniform(60, 150)
+    height = width * rng.choice((1, 0.7))
+    if rng.random() < 0.3:
+        scribble(sheet, (x, y, x + width, y + height / 2))
+        return sheet.coverage()
+    sheet.stroke(ellipse((x, y, x + width, y + height), 40), rng.uniform(1, 3), closed=True)
+    points = ellipse((x + 0.35 * width, y + 0.35 * height, x + 0.65 * width, y + 0.65 * height), 5)
+    sheet.fill(points[[0, 2, 4, 1, 3]])
+    fade(sheet)
+    return sheet.coverage()
 
 
 def fade(sheet: Sheet) -> None:

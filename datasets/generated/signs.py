@@ -9,12 +9,14 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from psenet.datasets.generated import colours, marks, noise, styles, views, wear, words
+from psenet.datasets.generated import colours, marks, noise, scripts, styles, views, wear, words
 from psenet.datasets.generated.sheet import SIDE, Sheet
 from psenet.datasets.generated.views import Points
 from psenet.datasets.records import Instance
 
-_CURVED = 0.2
+#: Shares of the signs: in Latin letters, on an arc, and of those in square characters, in a column.
+_LATIN, _CURVED, _COLUMNS = 0.55, 0.1, 0.2
+_LINES_OF_A_SIGN = 3
 #: Along the top of a curved word, and as many along its bottom.
 _ARC_POINTS = 5
 #: The least difference in grey levels between letters and what is around them.
@@ -27,6 +29,7 @@ class _Sign(NamedTuple):
     #: Of a capital, in pixels.
     height: float
     texts: list[str]
+    lines: list[int]
     #: (words, points, 2), and (points, 2) for the board's edge.
     polygons: Points
     edge: Points
@@ -34,39 +37,53 @@ class _Sign(NamedTuple):
 
 def hang_signs(rng: Random, image: NDArray[np.uint8], labelled: Sequence[Instance]) -> list[Instance]:
     """Draws on `image`, clear of the `labelled` words and of each other. Returns the new words."""
-    taken, added = [cv2.convexHull(word.polygon) for word in labelled], list[Instance]()
-    for _ in range(rng.randint(3, 6)):
+    taken = [cv2.convexHull(word.polygon) for word in labelled]
+    added: list[Instance] = []
+    for _ in range(rng.randint(4, 8)):
         sign = _sign(rng)
-        if sign.texts and (view := _find_room(rng, sign, taken)) is not None:
+        if sign.texts and (view := _find_room(rng, sign, image, taken)) is not None:
             edge = views.project(sign.edge, view).astype(np.float32)
             _paint(rng, image, sign, view, edge)
             taken.append(cv2.convexHull(edge))
             polygons = views.project(sign.polygons, view).astype(np.float32)
-            added += [Instance(polygon, text=text) for polygon, text in zip(polygons, sign.texts, strict=True)]
+            added += [
+                Instance(polygon, text=text, text_line=_LINES_OF_A_SIGN * len(taken) + line)
+                for polygon, text, line in zip(polygons, sign.texts, sign.lines, strict=True)
+            ]
     return added
 
 
 def _sign(rng: Random) -> _Sign:
-    height = 7.5 * 6.2 ** rng.random()
+    wall = Sheet(rng, 0, 0, scripts.choose(rng, _LATIN))
+    height = 9.5 * 5.5 ** rng.random() if wall.has_squares else 7.5 * 6.2 ** rng.random()
     style = styles.handwritten(rng, height) if rng.random() < 0.05 and height < 25 else styles.display(rng, height)
-    is_curved = rng.random() < _CURVED and height > 10
-    lines = 1 if is_curved or height > 24 else rng.choice((1, 1, 2, 3))
-    pitch, border = rng.uniform(1.45, 1.9) * height, rng.uniform(0.4, 0.8) * height + 2
-    sheet, left = Sheet(rng, SIDE - 40, round((lines - 1) * pitch + height + 2 * border)), border
+    is_column = wall.has_squares and rng.random() < _COLUMNS
+    is_curved = rng.random() < _CURVED and height > 10 and not is_column
+    lines = 1 if is_curved or height > 34 else rng.choice((1, 1, 2, 2, 3) if height < 20 else (1, 2))
+    pitch = rng.uniform(1.4, 1.9) * height * (1.15 if wall.has_squares else 1)
+    border = rng.uniform(0.4, 0.8) * height + 2
+    sheet = wall.another(SIDE - 40, round((lines - 1) * pitch + height + 2 * border), is_column)
+    left = border
     if not is_curved and rng.random() < 0.15:
         marks.emblem(sheet, (border, border, border + height, border + height))
         left += 1.5 * height
     right = left
     for line in range(lines):
         kind = rng.random()
-        text = [words.number(rng)] if kind < 0.1 and not is_curved else words.phrase(rng, 3 if kind > 0.7 else 2)
-        own = replace(style, height=max(height * rng.uniform(0.6, 1), 7.5)) if line and kind > 0.5 else style
+        text = [words.number(rng)] if kind < 0.1 and not is_curved else words.phrase(rng, 4 if kind > 0.6 else 2)
+        own = style
+        if line and kind > 0.5:
+            own = styles.display(rng, max(height * rng.uniform(0.45, 1), min(height, 9)))
         right = max(right, sheet.write(text, own, left, sheet.width - 2 * border, border + height + line * pitch)[1])
     sheet.trim(min(round(right + border), sheet.width))
     if not is_curved and rng.random() < 0.12:
         sheet.frame((1, 1, sheet.width - 2.5, sheet.height - 2.5), 1)
+    if is_column:
+        upright = Sheet(rng, sheet.height, sheet.width)
+        upright.paste(sheet, 0, 0, turns=3)
+        sheet = upright
     edge = views.rectangle(0, 0, sheet.width - 1, sheet.height - 1)
-    sign = _Sign(sheet.coverage(), height, sheet.texts, sheet.corners(), edge)
+    sign = _Sign(sheet.coverage(), height, [word.text for word in sheet.words], sheet.lines(), sheet.corners(), edge)
     return _bent(rng, sign) if is_curved else sign
 
 
@@ -92,20 +109,30 @@ def _bent(rng: Random, sign: _Sign) -> _Sign:
     )
     x, y = columns / 2 + radius * np.arctan2(across, down), rows / 2 + radius - side * cv2.magnitude(across, down)
     ink = cv2.remap(sign.ink, x, y, cv2.INTER_LINEAR)
-    return _Sign(ink, sign.height, sign.texts, around(sign.polygons) - origin, edge - origin)
+    return sign._replace(ink=ink, polygons=around(sign.polygons) - origin, edge=edge - origin)
 
 
-def _find_room(rng: Random, sign: _Sign, taken: list[NDArray[np.float32]]) -> NDArray[np.float64] | None:
-    """A view that puts all of the sign inside the picture, on nothing that is taken."""
-    degrees = rng.gauss(0, 10) if rng.random() < 0.9 else rng.uniform(-90, 90)
+def _find_room(
+    rng: Random, sign: _Sign, image: NDArray[np.uint8], taken: list[NDArray[np.float32]]
+) -> NDArray[np.float64] | None:
+    """A view that puts all of the sign on the evenest of a few free surfaces in the picture."""
+    degrees = rng.gauss(0, 10) if rng.random() < 0.8 else rng.uniform(-60, 60)
     view = views.perspective(rng, sign.ink.shape[1], sign.ink.shape[0], (0, 0), degrees, 0.17)
     hull = cv2.convexHull(views.project(sign.edge, view).astype(np.float32))[:, 0]
     (left, top), (right, bottom) = -hull.min(axis=0), SIDE - 1 - hull.max(axis=0)
-    for _ in range(8 if left < right and top < bottom else 0):
-        x, y = rng.uniform(left, right), rng.uniform(top, bottom)
-        if not any(cv2.intersectConvexConvex(hull + np.array((x, y), np.float32), other)[0] > 0 for other in taken):
-            return np.array([(1, 0, x), (0, 1, y), (0, 0, 1)]) @ view
-    return None
+    if left >= right or top >= bottom:
+        return None
+    places = [np.array((rng.uniform(left, right), rng.uniform(top, bottom)), np.float32) for _ in range(8)]
+    free = [at for at in places if not any(cv2.intersectConvexConvex(hull + at, other)[0] > 0 for other in taken)]
+    if not free:
+        return None
+    x, y = min(free[:3], key=lambda at: _unevenness(image, hull + at))
+    return np.array([(1, 0, x), (0, 1, y), (0, 0, 1)]) @ view
+
+
+def _unevenness(image: NDArray[np.uint8], hull: NDArray[np.float32]) -> float:
+    x, y, width, height = cv2.boundingRect(hull.clip(0, SIDE - 1))
+    return float(image[y : y + height : 3, x : x + width : 3, 1].std())
 
 
 def _paint(

@@ -3,7 +3,19 @@
 from dataclasses import replace
 from random import Random
 
-from psenet.datasets.generated.fonts import ITALIC, SANS, SANS_BOLD, SERIF, SERIF_BOLD, TYPEWRITER, Face, Style
+from psenet.datasets.generated.fonts import Style
+from psenet.datasets.generated.typefaces import (
+    DISPLAY,
+    HANDWRITING,
+    ITALIC,
+    SANS,
+    SANS_BOLD,
+    SERIF,
+    SERIF_BOLD,
+    TYPEWRITER,
+    Face,
+    choose,
+)
 
 
 def printed(rng: Random, height: float, capitals: float = 0.2, sans: float = 0.55) -> Style:
@@ -14,7 +26,7 @@ def printed(rng: Random, height: float, capitals: float = 0.2, sans: float = 0.5
         faces = SANS_BOLD if is_sans else SERIF_BOLD
     elif kind > 0.9 and not is_sans:
         faces = ITALIC
-    face = rng.choice(faces)
+    face = choose(rng, faces)
     is_wide = (face.file or "").startswith("DejaVu")
     return Style(
         face,
@@ -29,7 +41,7 @@ def printed(rng: Random, height: float, capitals: float = 0.2, sans: float = 0.5
 
 
 def typed(rng: Random, height: float, capitals: float = 0.25) -> Style:
-    face = rng.choice(TYPEWRITER)
+    face = choose(rng, TYPEWRITER)
     return Style(
         face,
         height,
@@ -41,9 +53,14 @@ def typed(rng: Random, height: float, capitals: float = 0.25) -> Style:
     )
 
 
+def thermal(rng: Random, height: float) -> Style:
+    """A till's type, which is often tall and narrow."""
+    return replace(typed(rng, height, capitals=0.6), stretch=rng.uniform(0.58, 1.05), slant=0)
+
+
 def handwritten(rng: Random, height: float) -> Style:
     return Style(
-        rng.choice((*SANS, ITALIC[0], ITALIC[3], ITALIC[3])),
+        choose(rng, HANDWRITING),
         height,
         space=rng.uniform(0.6, 1.2),
         stretch=rng.uniform(0.7, 1.25),
@@ -57,6 +74,6 @@ def handwritten(rng: Random, height: float) -> Style:
 def display(rng: Random, height: float) -> Style:
     """For headings and signs."""
     style = printed(rng, height, capitals=0.6, sans=0.7)
-    if rng.random() < 0.3:
-        return replace(style, face=rng.choice((*SANS_BOLD, *SERIF_BOLD)), weight=0)
+    if rng.random() < 0.5:
+        return replace(style, face=choose(rng, DISPLAY), weight=0)
     return replace(style, weight=rng.uniform(0, 0.12), tracking=rng.uniform(0.04, 0.3 if rng.random() < 0.2 else 0.08))

@@ -34,6 +34,33 @@ def photocopy(sheet: Sheet, height: float) -> None:
     sheet.ink = cv2.threshold(ink, threshold, 255, cv2.THRESH_BINARY)[1]
 
 
+def thermal(sheet: Sheet, height: float) -> None:
+    """A till prints in coarse dots, and its print fades in patches."""
+    rng, size = sheet.rng, sheet.ink.shape[::-1]
+    dot = height * ZOOM / rng.uniform(8, 16)
+    if dot > 1.3 and rng.random() < 0.5:
+        dots = cv2.resize(sheet.ink, None, fx=1 / dot, fy=1 / dot, interpolation=cv2.INTER_AREA)
+        dots = cv2.threshold(dots, rng.uniform(70, 125), 255, cv2.THRESH_BINARY)[1]
+        sheet.ink = cv2.resize(dots, size, interpolation=cv2.INTER_NEAREST_EXACT)
+    if height > 9 and rng.random() < 0.25:  # pins leave gaps between their rows
+        sheet.ink[:: rng.choice((3, 4))] //= 4
+    if rng.random() < 0.5:
+        strength = cv2.convertScaleAbs(noise.field(rng, sheet.ink.shape, rng.choice((4, 64))), beta=rng.uniform(10, 90))
+        sheet.ink = cv2.multiply(sheet.ink, strength, scale=1 / 255)
+
+
+def show_through(rng: Random, coverage: Pixels) -> Pixels:
+    """The print on the back of thin paper, which is no text to be found."""
+    back = cv2.GaussianBlur(np.roll(coverage[:, ::-1], rng.randrange(len(coverage)), axis=0), (5, 5), 1.2)
+    return cv2.addWeighted(coverage, 1, back, rng.uniform(0.04, 0.14), 0)
+
+
+def overprint(rng: Random, image: Pixels, coverage: Pixels) -> Pixels:
+    """Adds a second ink, mostly red, through which the first can be read."""
+    ink = rng.choice(((235, 70, 70), (235, 70, 70), (240, 130, 140), (90, 100, 220)))
+    return cv2.multiply(image, colourise(coverage, (255, 255, 255), ink), scale=1 / 255)
+
+
 def streaks(sheet: Sheet) -> None:
     """The lines that a dirty or a dead sensor leaves."""
     rng = sheet.rng

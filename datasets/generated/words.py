@@ -36,6 +36,11 @@ def number(rng: Random, pattern: str | None = None) -> str:
     return "".join(rng.choice(choices[sign]) if sign in choices else sign for sign in pattern or number_pattern(rng))
 
 
+def lone(rng: Random) -> str:
+    """One character, such as a quantity or a grade."""
+    return rng.choice("1111222333456789000" if rng.random() < 0.75 else string.ascii_uppercase + "XXx%$#*-")
+
+
 def number_pattern(rng: Random) -> str:
     return rng.choice(_NUMBERS)
 

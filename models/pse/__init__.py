@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from psenet.configs.schema import ModelConfig, TestConfig, TrainData
+from psenet.models import layout
 from psenet.models.postprocess import Detection, Size
 from psenet.models.pse.decoding import decode
 from psenet.models.pse.targets import draw_targets
@@ -54,13 +55,24 @@ class PSE:
     def loss(
         self, logits: "paddle.Tensor", targets: "paddle.Tensor", config: ModelConfig
     ) -> dict[str, "paddle.Tensor"]:
+        from psenet.models.layout.loss import up_loss
         from psenet.models.pse.loss import pse_loss
 
-        text, kernel, iou_text, iou_kernel = (each.mean() for each in pse_loss(logits, targets, config.detection_head))
+        head, others = config.detection_head, {}
+        if head.layout is True:
+            own = lines = pse_loss(logits[:, layout.LINES], targets[:, -2:-1], head)
+            others["loss_up"] = up_loss(logits[:, layout.UP], targets[:, -1:]).mean()
+            if layout.has_own_maps(config):
+                own = pse_loss(logits[:, : -layout.MAPS], targets[:, : -layout.TARGET_BYTES], head)
+                others["loss_lines"] = (lines.text + lines.kernels).mean()
+        else:
+            own = pse_loss(logits, targets, head)
+        text, kernel, iou_text, iou_kernel = (each.mean() for each in own)
         return {
-            "loss": text + kernel,
+            "loss": sum(others.values(), text + kernel),
             "loss_text": text,
             "loss_kernel": kernel,
+            **others,
             "iou_text": iou_text,
             "iou_kernel": iou_kernel,
         }
