@@ -3,7 +3,18 @@
 _base_ = "finetune.py"
 model = dict(backbone=dict(type="resnet18", last_stage="thin"))
 data = dict(
-    train=dict(type="PSENET_IC15", short_size=736, img_size=192, holdout=0.1, min_epoch_size=0),
+    train=dict(
+        sources=[dict(type="PSENET_IC15"), dict(type="GeneratedSigns", short_size=288, weight=0.004)],
+        short_size=736,
+        img_size=192,
+        scale=(0.6, 1.8),
+        aspect=(0.7, 1.4),
+        rotate=15,
+        flip=True,
+        recolour=0.8,
+        holdout=0.1,
+        min_epoch_size=0,
+    ),
     test=dict(type="PSENET_IC15"),
 )
-train_cfg = dict(epoch=36, pretrain=None, freeze_stages=2, eval_every=36)
+train_cfg = dict(epoch=29, pretrain=None, freeze_stages=2, eval_every=29)
