@@ -59,19 +59,18 @@ def run(arguments: argparse.Namespace) -> int:
 def _as_a_cpu_would_train(config: "Config") -> "Config":
     """With sizes fitted to the labels that can be read."""
     from psenet.configs.loader.auto import auto_keys
-    from psenet.datasets.sources import open_source, select_split
+    from psenet.datasets.sources import open_source
 
     if not auto_keys(config):
         return config
 
-    from psenet.detection.auto import fit_sizes
+    from psenet.detection.auto import fit_sizes, fit_to
     from psenet.launcher.runtime.placement import Placement
 
-    records = None
+    placement = Placement("cpu", 1, 1, 1)
     with contextlib.suppress(InputError):  # the check itself lists every fault
-        readable = open_source(config.data.train, "data.train", "list")
-        records = select_split(readable, config.data, "train", config.train_cfg.seed)
-    return fit_sizes(config, records, Placement("cpu", 1, 1, 1))
+        return fit_to(config, open_source(config.data.train, "data.train", "list"), placement)
+    return fit_sizes(config, None, placement)
 
 
 def _print_json(reports: "list[SplitReport]") -> None:
@@ -106,8 +105,9 @@ def _print_text(reports: "list[SplitReport]", limit: int | None) -> None:
         if unchecked := summary["images_unchecked"]:
             show(f"  {counted(unchecked, 'unchecked image')}, with the flag {MODEL_LABELLED} still ticked")
         if summary["text_height"]:
-            own, scaled = (" / ".join(map(str, summary[key])) for key in ("text_height", "scaled_text_height"))
-            show(f"  text height (5% / median / 95%): {own} pixels, or {scaled} at short_size={report.short_size}")
+            own, scaled = (" / ".join(map(str, summary[key] or ())) for key in ("text_height", "scaled_text_height"))
+            as_seen = f", or {scaled} at short_size={report.short_size}" if scaled else ""
+            show(f"  text height (5% / median / 95%): {own} pixels{as_seen}")
     errors = sum(problem.fatal for problem in problems)
     verdict = "Fix the errors before training." if errors else "Nothing here stops training."
     show(f"Errors: {errors:,}. Warnings: {len(problems) - errors:,}. {verdict}")

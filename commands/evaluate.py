@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from psenet.detection.inference.loading import Model
     from psenet.detection.tally import Tally
 
-_DETECTOR_OPTIONS = ("data", "protocol", "short_size", "sweep", "nprocs")
+_DETECTOR_OPTIONS = ("data", "protocol", "short_size", "sweep", "nprocs", "lines", "text")
 _NAMES_A_TEST_CLASS = re.compile(r"data\.test\.(sources\.\d+\.)?type=.*:")
 
 
@@ -43,6 +43,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_label_options(parser)
     options.add_protocol(parser, default=None)
     options.add_short_size(parser)
+    add("--lines", action="store_true", help="score lines of text instead of words, for labels that outline lines")
+    add(
+        "--text",
+        action="store_true",
+        help="also score boxes and their texts together, beside RapidOCR's own; needs the extra `text`",
+    )
     add(
         "--sweep",
         action="store_true",
@@ -99,13 +105,20 @@ def _evaluate_detector(arguments: argparse.Namespace, model: "Model") -> None:
     present = Thresholds.of(model.config)
     sweep = grid_around(present) if arguments.sweep else []
     placement = model.place(arguments.device, arguments.nprocs)
-    evaluation = ModelEvaluation(model, split, placement, sweep, arguments.short_size, read)
+    evaluation = ModelEvaluation(
+        model, split, placement, sweep, arguments.short_size, read, arguments.lines, arguments.text
+    )
     records = evaluation.open_records()
+    if arguments.text:
+        _check_texts(records)
     notify(f"Evaluating {model.name} on {records.describe()}, by {config.protocol}, with {present}.")
     tally = _tally(evaluation, records, _result_path(arguments, split, config.result_path))
 
     report: dict[str, Any] = tally.counts.summary()
     lines = [describe_scores(report)]
+    if tally.others:
+        report |= _text_scores(tally)
+        lines += _describe_text_scores(report)
     if explanation := explain(tally, config, family_of(model.config.model)):
         report["explanation"] = explanation
         lines.append(explanation)
@@ -122,6 +135,32 @@ def _evaluate_detector(arguments: argparse.Namespace, model: "Model") -> None:
         notify(f"Stored {best} in {as_addressed(store_in)}. Every command now uses them with these weights.")
 
 
+def _check_texts(records: "Records") -> None:
+    from psenet.detection.inference.recognition import check_installed
+
+    check_installed()
+    if not any(label.text and not label.ignore for index in range(len(records)) for label in records.instances(index)):
+        raise ConfigError(f"--text: there is no text to compare with in {records.describe()}. Leave it out.")
+
+
+def _text_scores(tally: "Tally") -> dict[str, Any]:
+    from psenet.detection.page_scores import STOCK, STOCK_TEXT, TEXT
+
+    ours = {f"text_{name}": getattr(tally.others[TEXT], name) for name in ("precision", "recall", "hmean")}
+    return ours | {"rapidocr": {"hmean": tally.others[STOCK].hmean, "text_hmean": tally.others[STOCK_TEXT].hmean}}
+
+
+def _describe_text_scores(report: dict[str, Any]) -> list[str]:
+    return [
+        "Box and text: precision {text_precision:.4f}, recall {text_recall:.4f}, hmean {text_hmean:.4f}".format(
+            **report
+        ),
+        "RapidOCR with its own detector: hmean {hmean:.4f}, and {text_hmean:.4f} for box and text".format(
+            **report["rapidocr"]
+        ),
+    ]
+
+
 def _load(arguments: argparse.Namespace) -> "Model":
     from psenet.configs.loader import DataOptions
     from psenet.detection.inference.loading import load_model
@@ -131,6 +170,8 @@ def _load(arguments: argparse.Namespace) -> "Model":
         check_short_size(arguments.short_size, "--short-size")
     if arguments.store and not arguments.sweep:
         raise ConfigError("--store keeps the best setting of a sweep. Add --sweep.")
+    if arguments.sweep and (arguments.lines or arguments.text):
+        raise ConfigError("--sweep tunes on what the model was trained to find. Leave out --lines and --text.")
     if (arguments.format or arguments.images or arguments.categories) and not arguments.data:
         raise ConfigError("--format, --images and --categories describe the labels of --data. Add --data PATH.")
     data = DataOptions(

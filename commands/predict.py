@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "LabelMe, X-AnyLabeling or PPOCRLabel, and train on; default: icdar",
     )
     add("--lines", action="store_true", help="give lines of text in reading order, instead of words")
+    add("--text", action="store_true", help="also read the text, with RapidOCR's recogniser; needs the extra `text`")
     add(
         "--crops",
         metavar="DIR",
@@ -63,7 +64,9 @@ def run(arguments: argparse.Namespace) -> None:
     from psenet.detection.inference.documents import DEFAULT_DPI, check_dpi
     from psenet.detection.inference.inputs import find_files, list_pages, predict_files
     from psenet.detection.inference.loading import load_model
+    from psenet.detection.inference.pages import TOO_SMALL
     from psenet.detection.inference.predictor import check_short_size
+    from psenet.detection.inference.recognition import Recogniser
 
     if arguments.short_size is not None:
         check_short_size(arguments.short_size, "--short-size")
@@ -75,9 +78,12 @@ def run(arguments: argparse.Namespace) -> None:
     model = load_model(arguments.model, config=arguments.config, overrides=arguments.overrides)
     sources = list_pages(paths)
     outputs = _open_outputs(arguments, out, sources) if folders else []
-    predictor = model.predictor(model.place(arguments.device), arguments.short_size)
+    placement = model.place(arguments.device)
+    recogniser = Recogniser(placement.threads) if arguments.text else None
+    predictor = model.predictor(placement, arguments.short_size)
 
-    results = predict_files(predictor, sources, upright=arguments.exif == "apply", dpi=dpi, lines=arguments.lines)
+    upright = arguments.exif == "apply"
+    results = predict_files(predictor, sources, upright=upright, dpi=dpi, lines=arguments.lines, recogniser=recogniser)
     done: list[Source] = []
     words = lines = shrunk = turned = 0
     for source, result in zip(with_progress(sources, "Predicting"), results, strict=True):
@@ -87,7 +93,9 @@ def run(arguments: argparse.Namespace) -> None:
         for output in outputs:
             output.add(result)
         if arguments.json or not folders:
-            show(json.dumps(result.to_json()) if arguments.json else _as_text(result))
+            show(json.dumps(result.to_json()) if arguments.json else _as_text(result, predictor.finds_lines))
+        if result.page.is_incomplete:
+            notify(f"{one_line(source)}: {TOO_SMALL}")
         done.append(source)
         words += len(result.page.words)
         lines += len(result.page.lines) if arguments.lines else 0
@@ -98,7 +106,9 @@ def run(arguments: argparse.Namespace) -> None:
         output.finish()
 
     if done:
-        found = counted(words, "word") + (f" on {counted(lines, 'line')}" if arguments.lines else "")
+        found = counted(words, "line" if predictor.finds_lines else "word")
+        if arguments.lines and not predictor.finds_lines:
+            found += f" on {counted(lines, 'line')}"
         wrote = f" Wrote {' and '.join(map(str, folders))}." if folders else ""
         notify(f"Found {found} in {_describe(done)}.{wrote}")
     if passed_over:
@@ -120,7 +130,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _open_outputs(arguments: argparse.Namespace, out: Path | None, sources: Sequence["Source"]) -> list["Output"]:
     from psenet.detection.inference.inputs import output_names
-    from psenet.detection.inference.outputs import Crops, LabelFile, LabelMeFiles, Overlays, ResultFiles
+    from psenet.detection.inference.outputs import Crops, LabelFile, LabelMeFiles, Overlays, ResultFiles, Texts
 
     polygons = {"labelme": LabelMeFiles, "ppocrlabel": LabelFile}.get(arguments.format, ResultFiles)
     if polygons is not ResultFiles and arguments.exif == "ignore":
@@ -131,13 +141,17 @@ def _open_outputs(arguments: argparse.Namespace, out: Path | None, sources: Sequ
             f"{len(renamed):,} images share their names, so their outputs are named by their paths: "
             f"{one_line(renamed[0])} becomes {one_line(names[renamed[0]])}."
         )
+    kinds: list[tuple[type[Output], Path | None]]
     kinds = [(polygons, out), (Overlays, out if arguments.draw else None), (Crops, arguments.crops)]
+    kinds.append((Texts, out if arguments.text else None))
     return [kind(folder, names) for kind, folder in kinds if folder]
 
 
-def _as_text(prediction: "Prediction") -> str:
-    noun = "line" if prediction.by_lines else "word"
+def _as_text(prediction: "Prediction", finds_lines: bool) -> str:
+    noun = "line" if prediction.by_lines or finds_lines else "word"
     lines = [f"{one_line(prediction.source)}: {counted(len(prediction.detections), noun)}"]
+    if prediction.has_text:
+        return "\n".join([*lines, prediction.page.text or ""])
     for found in prediction.detections:
         lines.append(f"  {found.score:.3f}  " + " ".join(f"{x:.0f},{y:.0f}" for x, y in found.polygon))
     return "\n".join(lines)

@@ -1,22 +1,21 @@
-"""The model in the package: `ic15_cpu`, trained on with generated pages and signs among its photographs."""
+"""The model in the package: `ic15_cpu`, trained on with generated pages and signs, and with the layout's maps."""
 
-_base_ = "finetune.py"
-model = dict(backbone=dict(type="resnet18", last_stage="thin", pretrained=False))
+_base_ = "ic15_cpu.py"
+model = dict(backbone=dict(pretrained=False), detection_head=dict(layout=True))
 data = dict(
     train=dict(
-        _delete_=True,
-        sources=[
-            dict(type="PSENET_IC15"),
-            dict(type="GeneratedPages", short_size=448, weight=0.008),
-            dict(type="GeneratedSigns", short_size=320, weight=0.002),
-        ],
-        short_size=736,
-        img_size=320,
-        scale=(0.7, 1.5),
-        word_crops=1,
-        weigh_by_words=True,
-        holdout=0.1,
+        img_size=224,
+        final_img_size=288,
+        scale=(0.65, 1.7),
+        aspect=(0.8, 1.25),
+        rotate=6,
+        flip=False,
+        quarter_turns=0.25,
+        recolour=0.5,
+        generated_pages=0.52,
+        generated_signs=0.22,
     ),
+    test=None,
 )
 # The holdout has only photographs, so a comparison with the start could not show what this run gains on pages.
-train_cfg = dict(epoch=1, lr=6e-4, pretrain="checkpoints/ic15_cpu", forget_start=True, freeze_stages=2, eval_every=1)
+train_cfg = dict(epoch=7, lr=1.5e-3, pretrain="checkpoints/ic15_cpu", forget_start=True, eval_every=7)

@@ -1,10 +1,10 @@
 """ICDAR 2015 from ImageNet weights, in under an hour on two cores: `psenet train ic15_cpu --nprocs 2`."""
 
 _base_ = "finetune.py"
-model = dict(backbone=dict(type="resnet18", last_stage="thin"))
+model = dict(backbone=dict(type="resnet18", last_stage="thin"), detection_head=dict(layout=False))
 data = dict(
     train=dict(
-        sources=[dict(type="PSENET_IC15"), dict(type="GeneratedSigns", short_size=288, weight=0.004)],
+        type="PSENET_IC15",
         short_size=736,
         img_size=192,
         scale=(0.6, 1.8),
@@ -12,9 +12,12 @@ data = dict(
         rotate=15,
         flip=True,
         recolour=0.8,
+        quarter_turns=0,
+        generated_pages=0,
+        generated_signs=0.194,
         holdout=0.1,
         min_epoch_size=0,
     ),
     test=dict(type="PSENET_IC15"),
 )
-train_cfg = dict(epoch=29, pretrain=None, freeze_stages=2, eval_every=29)
+train_cfg = dict(epoch=29, lr=2e-3, pretrain=None, freeze_stages=2, eval_every=29)

@@ -1,6 +1,6 @@
 """Curved words: the `ic15_cpu` model, fine-tuned on Total-Text in under half an hour on two cores."""
 
 _base_ = "finetune.py"
-data = dict(train=dict(type="PSENET_TT", holdout=0.1), test=dict(type="PSENET_TT"))
+data = dict(train=dict(type="PSENET_TT", quarter_turns=0, holdout=0.1), test=dict(type="PSENET_TT"))
 train_cfg = dict(pretrain="checkpoints/ic15_cpu")
 test_cfg = dict(bbox_type="poly", protocol="deteval")

@@ -87,7 +87,7 @@ def augment(record: Record, config: TrainData, rng: np.random.Generator) -> Crop
         if config.recolour and rng.random() < config.recolour:
             image = recolour(image, rng)
     else:
-        affine = central_view((width, height), config.short_size, crop)
+        affine = central_view((width, height), int(config.short_size), crop)
         image = warp(record.image, affine, crop)
 
     corners = np.array([(0, 0), (width - 1, 0), (width - 1, height - 1), (0, height - 1)])
@@ -160,7 +160,7 @@ def random_view(
 ) -> Affine:
     """Scales, flips and rotates an image of `size` (width, height) onto a canvas, and crops a square."""
     crop = config.img_size
-    scale = _draw(config.scale, rng, around=1) * config.short_size / min(size)
+    scale = _draw(config.scale, rng, around=1) * int(config.short_size) / min(size)
     stretch = np.sqrt(_draw(config.aspect, rng, around=1))
     canvas = np.round(np.multiply(size, (scale / stretch, scale * stretch))).clip(min=1)
     affine = _resized(size, canvas)

@@ -14,27 +14,36 @@ from psenet.configs.loader.auto import (
     EPOCH,
     EVAL_EVERY,
     FREEZE_STAGES,
+    GENERATED_PAGES,
+    HOLDOUT_SHARE,
     LAST_STAGE,
+    LAYOUT,
+    LR,
     PRETRAIN,
+    UNIT,
     auto_keys,
     fill_auto,
     value_at,
+    with_value,
 )
 from psenet.configs.schema import BackboneConfig, Config, TrainData
+from psenet.configs.schema.data import PER_IMAGE, USUAL_HOLDOUT
 from psenet.configs.schema.training import AUTO
 from psenet.datasets.loading.order import FINAL_SHARE, SampleOrder
 from psenet.datasets.records import Records
-from psenet.datasets.sources import Reader, open_split
+from psenet.datasets.sources import Reader, open_source, select_split
+from psenet.datasets.sources.with_generated import with_generated
 from psenet.datasets.text_sizes import TextSizes, measure_text
 from psenet.detection.inference import builtin
 from psenet.detection.inference.saved_detector import open_detector
 from psenet.detection.task import TextDetection
+from psenet.detection.units import unit_of
 from psenet.errors import InputError
 from psenet.launcher.engine.task import model_shapes
 from psenet.launcher.runs.stores import Need, store_at
 from psenet.launcher.runtime.placement import Placement
 from psenet.models.families import family_of
-from psenet.models.weights.fitting import last_stage_of, small_resnet_of
+from psenet.models.weights.fitting import has_layout, last_stage_of, small_resnet_of
 from psenet.system.machine import usable_cores
 
 _log = logging.getLogger(__name__)
@@ -59,20 +68,43 @@ _FROZEN_STAGES = 2
 _WORDS_OF_A_PAGE = 50
 #: How many times a run validates.
 _EVALUATIONS = 3
+#: On fewer images, a start that knows the layout is only nudged. Each counts for too much to be held out.
+_FEW_IMAGES, _FEWEST_TO_SPARE = 40, 10
+#: From such a start, with few images and with many, and from any other. Generated pages keep what it knew.
+_ADAPTING = {"data.train.short_size": PER_IMAGE, "data.train.img_size": 192, LR: 3e-4, GENERATED_PAGES: 0.25}
+_RETRAINING = {LR: 1e-3, GENERATED_PAGES: 0.1}
+_FROM_SCRATCH = {LR: 2e-3, GENERATED_PAGES: 0.0, HOLDOUT_SHARE: USUAL_HOLDOUT}
 #: For data with no words to measure.
 _UNFITTED = {"data.train.short_size": 736, "data.train.img_size": 256, EPOCH: 20, EVAL_EVERY: 4}
+
+
+def fit_unit(config: Config, read: Reader | None = None) -> Config:
+    unit = unit_of(open_source(config.data.train, "data.train", read=read))
+    if unit == "lines":
+        _log.info("The labels outline lines, so the model will find lines. If they are words, add -o model.unit=words.")
+    return with_value(config, UNIT, unit)
 
 
 def fit_config(config: Config, placement: Placement, read: Reader | None = None) -> Config:
     """Give each `auto` key a value."""
     keys = auto_keys(config)
-    records = open_split(config.data, "train", config.train_cfg.seed, read)
-    config = fit_sizes(config, records, placement)
-    if auto_keys(config):
-        config = fill_auto(config, _fit_backbone(config, placement, _are_pages(records)))
+    config = fit_to(config, open_source(config.data.train, "data.train", read=read), placement)
     choices = " ".join(f"{key}={value_at(config, key)}" for key in keys)
     _log.info(f"Fitted to the data and the machine: {choices}. Any of them can be set with -o.")
     return config
+
+
+def fit_to(config: Config, source: Records, placement: Placement) -> Config:
+    """`source` has all the training images, with those that are to be held out."""
+    images = len(source.real_indices())
+    if {BACKBONE, LAST_STAGE, LAYOUT, PRETRAIN, FREEZE_STAGES} & {*auto_keys(config)}:
+        config = fill_auto(config, _fit_backbone(config, placement, _are_pages(source) and images >= _FEW_IMAGES))
+    if config.model.detection_head.layout is True and config.train_cfg.pretrain:
+        config = fill_auto(config, _ADAPTING if images < _FEW_IMAGES else _RETRAINING)
+        config = fill_auto(config, {HOLDOUT_SHARE: 0.0 if images < _FEWEST_TO_SPARE else AUTO})
+    config = fill_auto(config, _FROM_SCRATCH)
+    records = select_split(source, config.data, "train", config.train_cfg.seed)
+    return fit_sizes(config, with_generated(records, config.data.train), placement)
 
 
 def fit_sizes(config: Config, records: Records | None, placement: Placement) -> Config:
@@ -108,7 +140,8 @@ def _short_size(text: TextSizes, stride: int) -> int:
     return _whole_strides(min(np.clip(native, least, best), _MAX_ZOOM * native), *_SHORT_SIZES)
 
 
-def _crop(text: TextSizes, short_size: int, placement: Placement) -> int:
+def _crop(text: TextSizes, setting: int | str, placement: Placement) -> int:
+    short_size = setting if isinstance(setting, int) else _short_size(text, stride=4)
     wanted = _CROP_MARGIN * np.percentile(text.extents, 75) * short_size
     return min(_whole_strides(wanted, *(_CPU_CROPS if placement.accelerator.is_host else _GPU_CROPS)), short_size)
 
@@ -141,7 +174,12 @@ def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str
     if placement.accelerator.is_host and backbone.type.startswith(("resnet", AUTO)):
         shape = {BACKBONE: "resnet10" if pages else "resnet18", LAST_STAGE: "thin"}
         if config.train_cfg.pretrain == AUTO and _is_part_of_builtin(fill_auto(config, shape).model.backbone):
-            return {**shape, PRETRAIN: builtin.NAME, FREEZE_STAGES: _FROZEN_STAGES}
+            return {
+                **shape,
+                PRETRAIN: builtin.NAME,
+                FREEZE_STAGES: _FROZEN_STAGES,
+                LAYOUT: has_layout(builtin.read_builtin().weights),
+            }
     with contextlib.suppress(InputError):  # reported when they are loaded
         if pretrain:
             weights = open_detector(store_at(Path(pretrain).expanduser()).fetch(Need.MODEL)).weights
@@ -153,7 +191,7 @@ def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str
     else:
         trained = bool(backbone.pretrained) and backbone.stem == "classic"  # most ImageNet weights have no deep stem
     frozen = _FROZEN_STAGES if trained and not backbone.is_custom else 0
-    return {**shape, PRETRAIN: pretrain, FREEZE_STAGES: frozen}
+    return {**shape, PRETRAIN: pretrain, FREEZE_STAGES: frozen, LAYOUT: has_layout(weights)}
 
 
 def _is_part_of_builtin(backbone: BackboneConfig) -> bool:

@@ -16,6 +16,7 @@ from psenet.datasets.records import Records
 from psenet.datasets.sources import Reader, Split, open_source, open_split
 from psenet.detection.inference.loading import Model
 from psenet.detection.inference.predictor import ShortSize
+from psenet.detection.page_scores import PageScorer
 from psenet.detection.records import stored_sources
 from psenet.detection.submission import WriteResult
 from psenet.detection.sweep import Thresholds
@@ -48,6 +49,9 @@ class ModelEvaluation:
     #: In place of the split's own.
     short_size: ShortSize | None = None
     read: Reader | None = None
+    #: Score lines in place of words, and the texts too.
+    lines: bool = False
+    text: bool = False
 
     def open_records(self) -> Records:
         config = self.model.config
@@ -92,6 +96,7 @@ class ModelEvaluation:
             ranks=self.placement.ranks,
             sweep=self.sweep,
             observers=[lambda index, record, polygons, _: link.send(_Result(index, polygons))],
+            scorer=PageScorer(self.lines, self.text, self.placement.threads) if self.lines or self.text else None,
             go_on=go_on,
         )
 

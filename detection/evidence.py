@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from psenet.configs.schema import TestConfig
 from psenet.datasets.records import Instance
 from psenet.datasets.scoring import score_image
-from psenet.detection.inference.predictor import Logits
+from psenet.detection.inference.logits import Logits
 
 #: An hmean below this calls for an explanation.
 NEAR_ZERO = 0.05
@@ -59,8 +59,8 @@ def examine(
     everything = logits.decode(replace(config, min_score=0, min_area=0))
     any_area = [found for found in everything if found.score >= config.min_score]
     lifted = {"min_score": any_score, "min_area": any_area, "both": everything}
-    words, text = [word.polygon for word in instances if not word.ignore], logits.maps[0]
-    threshold = logits.family.text_threshold(config)
+    words, text = [word.polygon for word in instances if not word.ignore], logits.main.maps[0]
+    threshold = logits.main.family.text_threshold(config)
     return Evidence(
         index=index,
         width=logits.image_size[1],

@@ -3,8 +3,9 @@
 import base64
 import bisect
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,22 +13,28 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from psenet.configs.schema.data import PER_IMAGE
 from psenet.datasets.images import decode_image
 from psenet.datasets.records import Record, Records
+from psenet.datasets.scoring.mistakes import sort_mistakes
 from psenet.datasets.scoring.protocols import Matching
 from psenet.datasets.text_sizes import text_height
+from psenet.detection.samples import short_size_for
 from psenet.launcher.runs.checkpoint import Damaged
 from psenet.system import files
 from psenet.system.outages import patiently
 
-FORMAT_VERSION = 1
+#: Version 1 had no `mistakes`, and marked merges and splits as misses and false alarms.
+FORMAT_VERSION = 2
 
-Kind = Literal["hit", "miss", "false_alarm", "ignored"]
+Kind = Literal["hit", "miss", "false_alarm", "merged", "split", "ignored"]
 #: As RGB. They stay apart for the colour-blind, and show on most photographs.
 COLOURS: dict[Kind, tuple[int, int, int]] = {
     "hit": (0, 214, 160),
     "miss": (255, 59, 78),
     "false_alarm": (255, 196, 0),
+    "merged": (190, 110, 255),
+    "split": (40, 150, 255),
     "ignored": (160, 168, 180),
 }
 
@@ -68,10 +75,12 @@ class Review:
     split: str
     step: int
     images: int
-    short_size: int
+    short_size: int | str
     sizes: list[SizeBand]
     #: The lowest-scoring images that have a mistake, worst first.
     worst: list[Picture]
+    #: How many marks of each kind all the images have.
+    mistakes: dict[Kind, int] = field(default_factory=dict)
 
 
 def write_review(path: Path, review: Review) -> None:
@@ -87,11 +96,15 @@ def read_review(path: Path) -> Review | None:
     """None if there is no such file. Raises `Damaged` if there is one that this release cannot use."""
     try:
         content = json.loads(path.read_bytes())
-        if (version := content.pop("format_version")) != FORMAT_VERSION:
+        if (version := content.pop("format_version")) not in (1, FORMAT_VERSION):
             raise Damaged(f"{path} has format_version {version}, which takes a newer psenet to read")
         sizes = [SizeBand(int(band["least"]), int(band["words"]), int(band["found"])) for band in content["sizes"]]
-        step, images, short_size = (int(content[key]) for key in ("step", "images", "short_size"))
-        return Review(str(content["split"]), step, images, short_size, sizes, [*map(_parse_picture, content["worst"])])
+        short_size = PER_IMAGE if content["short_size"] == PER_IMAGE else int(content["short_size"])
+        worst = list(map(_parse_picture, content["worst"]))
+        mistakes = {kind: int(count) for kind, count in content.get("mistakes", {}).items() if kind in COLOURS}
+        return Review(
+            str(content["split"]), int(content["step"]), int(content["images"]), short_size, sizes, worst, mistakes
+        )
     except FileNotFoundError:
         return None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -130,14 +143,18 @@ class _Seen(NamedTuple):
 
 
 class Reviewer:
-    def __init__(self, short_size: int) -> None:
+    def __init__(self, short_size: int | str) -> None:
         self._short_size = short_size
+        self._mistakes = Counter[Kind]()
         self._words, self._found = [0] * len(_BANDS), [0] * len(_BANDS)
         self._worst: list[_Seen] = []
         self._samples: list[_Seen] = []
 
     def see(self, index: int, record: Record, polygons: Sequence[NDArray], matching: Matching) -> None:
-        scale, missed = self._short_size / min(record.image.shape[:2]), set(matching.misses)
+        scale = short_size_for(record, self._short_size) / min(record.image.shape[:2])
+        missed = set(matching.misses)
+        marks = list(_marks(record, polygons, matching))
+        self._mistakes.update(kind for kind, _, _ in marks)
         for position, word in enumerate(record.instances):
             if not word.ignore:
                 band = bisect.bisect_right(_BANDS, text_height(word.polygon) * scale) - 1
@@ -153,18 +170,20 @@ class Reviewer:
             self._samples.append(seen)
         if seen in self._worst or seen in self._samples:
             seen.marks.extend(
-                (kind, np.round(np.asarray(polygon, float), 1).tolist(), text)
-                for kind, polygon, text in _marks(record, polygons, matching)
+                (kind, np.round(np.asarray(polygon, float), 1).tolist(), text) for kind, polygon, text in marks
             )
 
     def share(self) -> Share:
-        return {"words": self._words, "found": self._found, "worst": self._worst, "samples": self._samples}
+        counts = {"words": self._words, "found": self._found, "mistakes": dict(self._mistakes)}
+        return counts | {"worst": self._worst, "samples": self._samples}
 
     def review(self, shares: Sequence[Share], records: Records, split: str, step: int) -> Review:
         words, found = (np.sum([share[key] for share in shares], axis=0).tolist() for key in ("words", "found"))
         sizes = [SizeBand(*band) for band in zip(_BANDS, words, found, strict=True)]
         worst = sorted(_Seen(*seen) for share in shares for seen in share["worst"])[:WORST_IMAGES]
-        return Review(split, step, len(records), self._short_size, sizes, [_picture(seen, records) for seen in worst])
+        pictures = [_picture(seen, records) for seen in worst]
+        mistakes = {kind: sum(share["mistakes"].get(kind, 0) for share in shares) for kind in COLOURS}
+        return Review(split, step, len(records), self._short_size, sizes, pictures, mistakes)
 
     @staticmethod
     def samples(shares: Sequence[Share], records: Records) -> Iterator[Picture]:
@@ -178,8 +197,11 @@ def _marks(record: Record, polygons: Sequence[NDArray], matching: Matching) -> I
     words = record.instances
     yield from (("ignored", word.polygon, word.text) for word in words if word.ignore)
     yield from (("hit", polygons[detection], words[word].text) for word, detection in matching.hits)
-    yield from (("miss", words[word].polygon, words[word].text) for word in matching.misses)
-    yield from (("false_alarm", polygons[detection], "") for detection in matching.false_alarms)
+    mistakes = sort_mistakes(polygons, words, matching)
+    yield from (("miss", words[word].polygon, words[word].text) for word in mistakes.missed)
+    yield from (("merged", words[word].polygon, words[word].text) for word in mistakes.merged)
+    yield from (("split", words[word].polygon, words[word].text) for word in mistakes.split)
+    yield from (("false_alarm", polygons[detection], "") for detection in mistakes.false_alarms)
 
 
 def _picture(seen: _Seen, records: Records) -> Picture:

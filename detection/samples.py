@@ -1,5 +1,6 @@
 """The training split as a data set of augmented samples."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,10 @@ from psenet.datasets.problems import giving_up, way_out
 from psenet.datasets.records import Record
 from psenet.datasets.sources import Reader, open_split
 from psenet.datasets.sources.skipping import blame_record
+from psenet.datasets.sources.with_generated import with_generated
+from psenet.datasets.text_sizes import text_height
 from psenet.datasets.transforms import augment, prepare, recycle_image_memory
+from psenet.detection.inference.auto_scale import choose_scale
 from psenet.errors import DataError
 from psenet.models import layout
 from psenet.models.families import family_of
@@ -25,15 +29,23 @@ def make_sample(
     record: Record, config: TrainData, model: ModelConfig, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """With S = `img_size`, "image" is uint8 (S, S, 3) RGB, and "masks" the packed targets (planes, S, S)."""
-    if record.short_size:
-        config = replace(config, short_size=record.short_size)
-    crop = augment(record, config, rng)
+    short_size = record.short_size or short_size_for(record, config.short_size)
+    crop = augment(record, replace(config, short_size=short_size), rng)
     of_lines = model.unit == "lines"
     units = as_lines(crop, join=False) if of_lines else crop  # generated words are joined to match the labels
     masks = family_of(model).targets(units.polygons, units.ignore, crop.footprint, crop.image.shape[:2], config)
-    if model.detection_head.layout:
+    if model.detection_head.layout is True:
         masks = np.concatenate([masks, draw_layout(crop, join=not of_lines)])
     return {"image": crop.image, "masks": masks}
+
+
+def short_size_for(record: Record, setting: int | str) -> int:
+    """With `per_image`, the one that `auto` would choose if the network found just the labelled words."""
+    if isinstance(setting, int):
+        return setting
+    size = record.image.shape[:2]
+    heights = np.array([text_height(word.polygon) for word in record.instances if not word.ignore])
+    return max(round(min(size) * choose_scale(size, math.inf, lambda scale: heights)), 1)
 
 
 class TrainingSamples:
@@ -44,7 +56,7 @@ class TrainingSamples:
 
     def __init__(self, config: Config, read: Reader | None = None) -> None:
         data, options = replace(config.data, train=prepare(config.data.train)), config.train_cfg
-        self._records = open_split(data, "train", options.seed, read)
+        self._records = with_generated(open_split(data, "train", options.seed, read), data.train)
         self._config = data.train
         self._model = config.model
         self._seed = options.seed
@@ -94,6 +106,6 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
 def sample_bytes(config: Config) -> int:
     train = config.data.train
     targets = family_of(config.model).target_bytes(train)
-    if config.model.detection_head.layout:
+    if config.model.detection_head.layout is True:
         targets += layout.TARGET_BYTES
     return train.final_crop**2 * (3 + targets)

@@ -9,14 +9,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from psenet.configs.loader.auto import auto_keys, fill_auto_from, with_value
+from psenet.configs.loader.auto import UNIT, auto_keys, fill_auto_from, with_value
 from psenet.configs.loader.draft import Draft
 from psenet.configs.schema import Config
 from psenet.configs.schema.data import PATH_KEYS
+from psenet.configs.schema.training import AUTO
 from psenet.datasets.sources import Reader
 from psenet.datasets.sources.snapshot import Snapshot, StoredSources
 from psenet.datasets.transforms import prepare
-from psenet.detection.auto import fit_config
+from psenet.detection.auto import fit_config, fit_unit
 from psenet.detection.inference.paths import relocate_config
 from psenet.detection.own_splits import adopt_own_splits
 from psenet.detection.records import stored_sources
@@ -79,6 +80,10 @@ class DetectorInputs(TaskInputs):
         config = with_value(config, "data.train", prepare(config.data.train))
         if isinstance(saved, Config):
             config = fill_auto_from(config, saved)
+        if config.model.unit == AUTO and isinstance(saved, Config):
+            config = with_value(config, UNIT, saved.model.unit)
+        elif config.model.unit == AUTO and placement:
+            config = fit_unit(config, self._read)
         if placement and auto_keys(config):
             config = fit_config(config, placement, self._read)
         return config

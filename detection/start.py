@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import load_detector_config, to_plain
+from psenet.configs.loader.auto import UNIT, scale_of, with_value
 from psenet.configs.schema import Config
 from psenet.detection.comparison import FEWEST_IMAGES, Gain
 from psenet.detection.inference.predictor import Predictor
@@ -58,6 +59,8 @@ def _own_settings(pretrained: SavedModel, config: Config, shapes: Mapping[str, S
     if own.model.backbone.is_custom and _class_of(own) != _class_of(config):
         return None  # a stored config is data, and only the user names code to call
     thresholds = read_thresholds(pretrained.run_folder, pretrained.checksum) if pretrained.run_folder else {}
+    if own.model.detection_head.layout is True and config.model.unit == "lines":  # then its lines are what to beat
+        own = with_value(own, UNIT, "lines")
     return settings_of(own, thresholds)
 
 
@@ -76,10 +79,9 @@ def open_start(evaluation: Evaluation, config: Config) -> Predictor | None:
     if settings is None:
         return None
     own = load_detector_config(with_settings(to_plain(config), settings))
-    family = family_of(own.model)
     weights = files.retrying(folder, lambda: start_model.read_start_weights(folder)) if leads else {}
-    network = network_with(family.build(own.model), evaluation.group.share(weights), evaluation, own)
-    return Predictor(network, settings["short_size"], own.test_cfg, family)
+    network = network_with(family_of(own.model).build(own.model), evaluation.group.share(weights), evaluation, own)
+    return Predictor.of(network, scale_of(own, "val"), own)
 
 
 def network_with(model: Any, weights: Arrays, evaluation: Evaluation, config: Config) -> EagerNetwork:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from psenet.configs.schema import Config, TestConfig
 from psenet.datasets.records import Instance
 from psenet.datasets.scoring import Counts, score_image
-from psenet.detection.inference.predictor import Logits
+from psenet.detection.inference.logits import Logits
 from psenet.detection.inference.reading_order import in_reading_order
 from psenet.models.families import family_of
 

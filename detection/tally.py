@@ -9,17 +9,22 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from psenet.configs.schema import TestConfig
 from psenet.datasets.records import Record, Records
 from psenet.datasets.scoring import Counts
 from psenet.datasets.scoring.protocols import Matching, match_image
 from psenet.detection.evidence import NEAR_ZERO, Evidence, examine, in_sample
-from psenet.detection.inference.predictor import Logits, Predictor
+from psenet.detection.inference.logits import Logits
+from psenet.detection.inference.predictor import Predictor
 from psenet.detection.sweep import Thresholds, score_at
 from psenet.errors import LoaderError, PSENetError
+from psenet.models.postprocess import Detection
 from psenet.system.outages import patiently
 
 #: Is shown each image that this rank scores: its index, its record, the detections, and how they matched.
 Observer = Callable[[int, Record, Sequence[NDArray], Matching], None]
+#: Gives the detections to score in place of the plain ones, and further counts by name.
+Scorer = Callable[[Record, Logits, TestConfig], tuple[Sequence[Detection], dict[str, Counts]]]
 
 
 @dataclass
@@ -32,21 +37,26 @@ class Tally:
     swept: dict[Thresholds, Counts] = field(default_factory=dict)
     #: Of the images in the sample that scored about nothing, by index.
     evidence: list[Evidence] = field(default_factory=list)
+    #: What a `Scorer` has counted besides.
+    others: dict[str, Counts] = field(default_factory=dict)
 
     def __add__(self, other: "Tally") -> "Tally":
         swept = {key: counts + self.swept.get(key, Counts()) for key, counts in other.swept.items()}
         evidence = sorted([*self.evidence, *other.evidence], key=lambda item: item.index)
-        return Tally(self.counts + other.counts, self.ignored + other.ignored, self.swept | swept, evidence)
+        others = self.others | {name: counts + self.others.get(name, Counts()) for name, counts in other.others.items()}
+        return Tally(self.counts + other.counts, self.ignored + other.ignored, self.swept | swept, evidence, others)
 
     def to_json(self) -> list[Any]:
         swept = [(setting, astuple(counts)) for setting, counts in self.swept.items()]
-        return [astuple(self.counts), self.ignored, swept, [astuple(item) for item in self.evidence]]
+        others = {name: astuple(counts) for name, counts in self.others.items()}
+        return [astuple(self.counts), self.ignored, swept, [astuple(item) for item in self.evidence], others]
 
     @staticmethod
     def from_json(values: list[Any]) -> "Tally":
-        counts, ignored, swept, evidence = values
+        counts, ignored, swept, evidence, others = values
         table = {Thresholds(*setting): Counts(*sums) for setting, sums in swept}
-        return Tally(Counts(*counts), ignored, table, [Evidence(*item) for item in evidence])
+        named = {name: Counts(*sums) for name, sums in others.items()}
+        return Tally(Counts(*counts), ignored, table, [Evidence(*item) for item in evidence], named)
 
 
 def tally_share(
@@ -57,6 +67,7 @@ def tally_share(
     ranks: int = 1,
     sweep: Sequence[Thresholds] = (),
     observers: Sequence[Observer] = (),
+    scorer: Scorer | None = None,
     go_on: Callable[[int], bool] = lambda index: True,
 ) -> Tally:
     """Score every `ranks`-th image, with no padding. It stops short once `go_on`, asked before each, says no."""
@@ -71,7 +82,8 @@ def tally_share(
 
     def score(logits: Logits) -> Tally:
         index, record = in_flight.popleft()
-        polygons = [found.polygon for found in logits.decode(config)]
+        detections, others = scorer(record, logits, config) if scorer else (logits.decode(config), {})
+        polygons = [found.polygon for found in detections]
         matching = match_image(polygons, record.instances, config.protocol)
         for observe in observers:
             observe(index, record, polygons, matching)
@@ -79,7 +91,7 @@ def tally_share(
         swept = dict(zip(sweep, score_at(sweep, logits, record.instances, config), strict=True))
         puzzling = counts.ground_truth and counts.hmean < NEAR_ZERO and in_sample(index, len(records))
         evidence = [examine(index, logits, polygons, record.instances, config)] if puzzling else []
-        return Tally(counts, len(record.instances) - counts.ground_truth, swept, evidence)
+        return Tally(counts, len(record.instances) - counts.ground_truth, swept, evidence, others)
 
     total = Tally()
     with closing(predictor.each(images(), score)) as tallies:

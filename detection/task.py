@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from psenet.configs.loader.auto import scale_of
 from psenet.configs.schema import Config, Section, TestConfig
 from psenet.configs.schema.data import HOLDOUT
 from psenet.datasets.checking import check_quickly
@@ -22,6 +23,7 @@ from psenet.datasets.scoring import Counts, score_image
 from psenet.datasets.sources import Reader, Split, open_split
 from psenet.datasets.sources.combined import unseen
 from psenet.datasets.sources.skipping import Failures
+from psenet.datasets.sources.with_generated import with_generated
 from psenet.detection.comparison import CountsByImage, measure_gain
 from psenet.detection.evaluate import is_test_data
 from psenet.detection.explanation import explain
@@ -117,6 +119,9 @@ class TextDetection(Task):
         config, train = self._config, self._open("train")
         _log.info(f"Training on {train.describe()}.")
         _check(train, config.data.train, "data.train")
+        samples = with_generated(train, config.data.train)
+        if samples is not train:
+            _log.info(f"{samples.describe()}.")
         splits: list[Split] = [split for split in _EVALUATED if getattr(config.data, split)]
         fingerprints = {split: self._check_split(split) for split in splits if config.train_cfg.evaluates}
         tunes = config.train_cfg.tune_thresholds and "val" in fingerprints
@@ -127,9 +132,9 @@ class TextDetection(Task):
                 "or add -o train_cfg.tune_thresholds=False."
             )
         return Plan(
-            length=len(train),
+            length=len(samples),
             fingerprint=train.fingerprint(),
-            weights=train.weights(),
+            weights=samples.weights(),
             val_fingerprint=self._val_fingerprint(fingerprints["val"]) if "val" in fingerprints else None,
             facts={f"{split} data": fingerprint for split, fingerprint in fingerprints.items()},
             evaluations=tuple(splits[:1]),
@@ -322,7 +327,7 @@ class TextDetection(Task):
         if evaluation.best and evaluation.best.step == 0 and (start := open_start(evaluation, config)):
             return start
         network = network_with(self._plain_model, evaluation.weights(), evaluation, config)
-        return Predictor(network, getattr(config.data, split).short_size, config.test_cfg, self._family)
+        return Predictor.of(network, scale_of(config, split), config)
 
     def _tally(
         self,

@@ -1,7 +1,7 @@
 """From the pixels of each word to polygons in the original image."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -24,6 +24,11 @@ class Detection:
     polygon: np.ndarray
     #: From 0 to 1: how sure the network is of it.
     score: float
+    #: Float32 (2,): the x and y of a step towards the top of its letters, so (0, -1) if it is upright. The shorter it
+    #: is, the more doubt there is. None if the model does not tell.
+    up: np.ndarray | None = field(default=None, kw_only=True, repr=False)
+    #: What it says, if it has been read.
+    text: str | None = field(default=None, kw_only=True)
 
 
 class Instances(NamedTuple):

@@ -41,6 +41,9 @@ _FOR_PAGES = {
     "train_cfg.pretrain": None,
     "data.train.type": "PSENET_IC15",
     "data.train.short_size": 736,
+    "data.train.holdout": 0.15,
+    "train_cfg.lr": 2e-3,
+    "model.detection_head.layout": False,
     "data.test.type": "PSENET_IC15",
 }
 #: The recipes for a CPU have the share of one of two ranks.

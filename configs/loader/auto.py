@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from psenet.configs.schema import Config, RunConfig
+from psenet.configs.schema.data import HOLDOUT, PER_IMAGE
 from psenet.configs.schema.training import AUTO
 
 AnyConfig = TypeVar("AnyConfig", bound=RunConfig)
@@ -16,12 +17,19 @@ PRETRAIN = "train_cfg.pretrain"
 FREEZE_STAGES = "train_cfg.freeze_stages"
 EPOCH = "train_cfg.epoch"
 EVAL_EVERY = "train_cfg.eval_every"
+LAYOUT = "model.detection_head.layout"
+HOLDOUT_SHARE = "data.train.holdout"
+GENERATED_PAGES = "data.train.generated_pages"
+LR = "train_cfg.lr"
+#: No other choice waits for this one, and a model that never learnt its value still works. So it is not in `auto_keys`.
+UNIT = "model.unit"
 _SIZES = ("data.train.short_size", "data.val.short_size", "data.test.short_size", "data.train.img_size")
 
 
 def auto_keys(config: Config) -> list[str]:
     """Those that are still to be chosen. Under a budget, the run's own pace decides its length."""
-    keys = [BACKBONE, LAST_STAGE, *_SIZES, EPOCH, EVAL_EVERY, PRETRAIN, FREEZE_STAGES]
+    keys = [BACKBONE, LAST_STAGE, LAYOUT, *_SIZES, GENERATED_PAGES, HOLDOUT_SHARE]
+    keys += [EPOCH, EVAL_EVERY, LR, PRETRAIN, FREEZE_STAGES]
     if config.train_cfg.budget and config.train_cfg.epoch == AUTO:
         keys = [key for key in keys if key not in (EPOCH, EVAL_EVERY)]
     absent = tuple(f"data.{split}." for split in ("val", "test") if not getattr(config.data, split))
@@ -37,10 +45,18 @@ def value_at(config: Config, key: str) -> Any:
     return attrgetter(key)(config)
 
 
+def scale_of(config: Config, split: str) -> Any:
+    """The `short_size` that a predictor takes for a split."""
+    size = value_at(config, f"data.{split}.short_size")
+    return AUTO if size == PER_IMAGE else size
+
+
 def fill_auto(config: Config, values: Mapping[str, Any]) -> Config:
     """Take from `values` what it has for the keys that are `auto`."""
     for key in auto_keys(config):
         config = with_value(config, key, values.get(key, AUTO))
+    if not config.data.train.holdout and config.data.val and config.data.val.type == HOLDOUT:
+        config = with_value(config, "data.val", None)
     return config
 
 

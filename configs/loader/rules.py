@@ -142,6 +142,13 @@ def _check_detector(config: Config, draft: Draft) -> None:
     for split in ("train", "val", "test"):
         if section := getattr(config.data, split):
             _check_section(section, f"data.{split}", draft)
+    train = config.data.train
+    if train.generated_pages != AUTO and train.generated_pages + train.generated_signs >= 1:
+        raise draft.error(
+            "data.train.generated_pages",
+            f"data.train.generated_pages is {train.generated_pages} and generated_signs is {train.generated_signs}, "
+            "which leaves no room for the data. Keep their sum under 1.",
+        )
     if config.data.train.holdout and config.data.val and config.data.val.type != HOLDOUT:
         raise draft.error(
             "data.train.holdout",

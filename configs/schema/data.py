@@ -1,7 +1,7 @@
 """The `data` section."""
 
 from dataclasses import dataclass, fields
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from psenet.configs.schema.model import MapCount
 from psenet.configs.schema.training import (
@@ -37,6 +37,9 @@ SOURCE_TYPES: dict[str, tuple[str, ...]] = {
 }
 #: The types that the loader gives a section with `sources`, and the `data.val` that `data.train.holdout` makes.
 MIX, HOLDOUT = "Mix", "Holdout"
+PER_IMAGE: Final = "per_image"
+#: What a `holdout` of `auto` becomes, unless there are too few images to spare any.
+USUAL_HOLDOUT = 0.15
 #: In a `module:Class` section these mean nothing to us, and go to the class.
 LOCATING_KEYS = ("split", "root", "path", "format", "images", "categories", "length", "sources")
 PATH_KEYS = ("root", "path", "images")
@@ -86,7 +89,8 @@ class Section(Source):
     sources: tuple[Part, ...] | None = None
     #: What a broken label or an unreadable image does.
     on_error: Literal["raise", "skip"] = "raise"
-    short_size: Annotated[Pixels, AUTO] = 736
+    #: `auto` becomes one size for all the images when training starts. `per_image` lets each image's words choose.
+    short_size: Annotated[Pixels, AUTO] | Literal["per_image"] = 736
     #: Accepted for the original's configs. Both values decode alike.
     read_type: Literal["cv2", "pil"] = "cv2"
 
@@ -142,13 +146,17 @@ class TrainData(Augmentation, Section):
     #: Images with many words appear several times an epoch.
     weigh_by_words: bool = False
     #: The share of the images that becomes `data.val`, chosen by the seed.
-    holdout: BelowOne = 0.0
+    holdout: Annotated[BelowOne, AUTO] = 0.0
+    #: The shares of each epoch that are made-up pages, and made-up signs on the training images.
+    generated_pages: Annotated[BelowOne, AUTO] = 0.0
+    generated_signs: BelowOne = 0.0
     #: A set with fewer samples than this is repeated within each epoch.
     min_epoch_size: Count = 0
 
     @property
     def final_crop(self) -> int:
-        return max(self.img_size, min(self.final_img_size or 0, self.short_size))
+        final = self.final_img_size or 0
+        return max(self.img_size, min(final, self.short_size) if isinstance(self.short_size, int) else final)
 
 
 @dataclass(frozen=True, kw_only=True)

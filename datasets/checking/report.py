@@ -103,7 +103,7 @@ def _warning(entry: Entry, word: Instance, fault: str) -> Problem:
 
 
 class SplitReport:
-    def __init__(self, key: str, short_size: int, records: Records | None = None) -> None:
+    def __init__(self, key: str, short_size: int | str, records: Records | None = None) -> None:
         self.key, self.short_size = key, short_size
         #: None if the split could not be opened.
         self.records = records
@@ -120,9 +120,10 @@ class SplitReport:
         self.without_text += ignored == len(findings.instances)
         self.problems += findings.problems
         if findings.size:
-            scale = (findings.short_size or self.short_size) / min(findings.size)
             self._heights.extend(findings.heights)
-            self._scaled_heights.extend(height * scale for height in findings.heights)
+            short_size = findings.short_size or self.short_size
+            if isinstance(short_size, int):  # else each image gets the scale that suits it
+                self._scaled_heights.extend(height * short_size / min(findings.size) for height in findings.heights)
         if findings.is_file and findings.image in self._seen:
             message = "it is listed more than once, so it counts as several images. Keep one of them."
             self.problems.append(Problem(findings.image, None, message, fatal=False))
@@ -140,6 +141,8 @@ class SplitReport:
                 "Check the labels' format, and that their coordinates are in pixels."
             )
             return [Problem(self.key, None, message)]
+        if not isinstance(self.short_size, int):
+            return []
         median = float(np.median(self._scaled_heights))
         if median >= MIN_TEXT_PIXELS:
             return []

@@ -1,7 +1,8 @@
 """Made-up training data in real fonts: `GeneratedPages` for documents, and `GeneratedSigns` for photographs.
 
-`scenes` has the kinds of page. Each has `layout` set `words` on a `sheet`, in the `typefaces` that `styles` chooses,
-in one of the `scripts`, and among `marks` that are not text, and then adds `colours` and `wear`. `signs` hangs small sheets on `backdrops`.
+`scenes` has the kinds of page. Each has `layout` set `words` on a `sheet`, in one of the `scripts`, in the `typefaces`
+that `styles` chooses, and among `marks` that are not text. It then adds `colours` and `wear`. `signs` hangs small
+sheets on `backdrops`.
 
 All chance comes from one `random.Random`, whose single draws cost a tenth of NumPy's. Only constants are cached, so no
 record depends on those before it.

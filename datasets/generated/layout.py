@@ -376,5 +376,14 @@ INVOICE: dict[Block, float] = {goods: 5, fields: 3, cells: 1.5, heading: 1.5, pr
 POSTER: dict[Block, float] = {banner: 3, paragraph: 3, heading: 2, figure: 1, vertical: 1}
 BOOK: dict[Block, float] = {vertical: 5, heading: 1, figure: 0.5}
 LETTER: dict[Block, float] = {paragraph: 8, heading: 1.5, fields: 1, figure: 0.7, table: 0.5, signatures: 0.3}
-RECEIPT: dict[Block, float] = {prices: 4, centred: 2.5, heading: 1.5, divider: 2, fields: 2, goods: 1, table: 1, figure: 0.5}
+RECEIPT: dict[Block, float] = {
+    prices: 4,
+    centred: 2.5,
+    heading: 1.5,
+    divider: 2,
+    fields: 2,
+    goods: 1,
+    table: 1,
+    figure: 0.5,
+}
 SCREEN: dict[Block, float] = {paragraph: 4, heading: 3, buttons: 2.5, figure: 1.5, table: 1, choices: 1, prices: 0.5}

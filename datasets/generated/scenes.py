@@ -14,7 +14,6 @@ from psenet.datasets.generated.fonts import Style
 from psenet.datasets.generated.layout import Block, Column
 from psenet.datasets.generated.sheet import SIDE, Sheet, window
 
-
 #: The share of pages in Latin letters.
 _LATIN = 0.62
 #: Square characters are set so many times as high as a capital would be.
@@ -107,7 +106,14 @@ def screen(rng: Random) -> Scene:
 
 
 #: Each kind, with its share of the records.
-SCENES: dict[Callable[[Random], Scene], float] = {scan: 0.42, receipt: 0.2, photograph: 0.14, screen: 0.12, clean: 0.07, drawing: 0.05}
+SCENES: dict[Callable[[Random], Scene], float] = {
+    scan: 0.42,
+    receipt: 0.2,
+    photograph: 0.14,
+    screen: 0.12,
+    clean: 0.07,
+    drawing: 0.05,
+}
 
 
 def _blank(rng: Random, enlargement: float = 1) -> tuple[Sheet, float]:
@@ -146,9 +152,7 @@ def _fill(sheet: Sheet, height: float, blocks: Mapping[Block, float]) -> None:
     else:
         body = styles.typed(rng, height) if rng.random() < 0.3 else styles.printed(rng, height, capitals=0.3)
     entry = body if blocks is layout.RECEIPT else _entry(rng, body)
-    page = Column(
-        sheet, rng.uniform(-40, 16), SIDE + rng.uniform(-16, 40), body, entry, rng.uniform(0.6, 1.4)
-    )
+    page = Column(sheet, rng.uniform(-40, 16), SIDE + rng.uniform(-16, 40), body, entry, rng.uniform(0.6, 1.4))
     if rng.random() < 0.25:
         page = _with_margin(page)
     for column in _columns(page):

@@ -43,7 +43,9 @@ class Script:
                 text = text.translate(_FULL_WIDTH)
             # A full-width mark has a blank side, so a space beside it could not be seen.
             may_part = before[-1].isalnum() and text[0].isalnum()
-            is_spaced = self.has_spaces or (is_latin and before.isascii()) or (may_part and rng.random() < _SPACED_WORDS)
+            is_spaced = (
+                self.has_spaces or (is_latin and before.isascii()) or (may_part and rng.random() < _SPACED_WORDS)
+            )
             yield text if is_spaced else JOINED + text
             before = text
 
@@ -107,12 +109,16 @@ def _squares(letters: int) -> range:
 
 def _arabic(rng: Random, length: int) -> str:
     """In the letters' joined forms, from left to right as they are drawn."""
-    names = rng.choices(("BEH", "TEH", "HAH", "SEEN", "SAD", "AIN", "FEH", "QAF", "KAF", "LAM", "MEEM", "NOON"), k=length)
+    names = rng.choices(
+        ("BEH", "TEH", "HAH", "SEEN", "SAD", "AIN", "FEH", "QAF", "KAF", "LAM", "MEEM", "NOON"), k=length
+    )
     forms = ["FINAL", *["MEDIAL"] * (length - 2), "INITIAL"]
     if length > 4:  # nothing joins on after an alef
         names[2] = "ALEF"
         forms[1:3] = "INITIAL", "FINAL"
-    return "".join(unicodedata.lookup(f"ARABIC LETTER {name} {form} FORM") for name, form in zip(names, forms, strict=True))
+    return "".join(
+        unicodedata.lookup(f"ARABIC LETTER {name} {form} FORM") for name, form in zip(names, forms, strict=True)
+    )
 
 
 _CJK = faces("NotoSansCJK-Regular", "NotoSansCJK-Bold", "NotoSerifCJK-Regular", "NotoSerifCJK-Bold")

@@ -1,7 +1,6 @@
 """Hangs signs in a picture: a few words each, straight or on an arc, on a board or painted on what is there."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, DataConfig, Part, Section, Source
+from psenet.configs.schema.data import HOLDOUT, SOURCE_TYPES, USUAL_HOLDOUT, DataConfig, Part, Section, Source
+from psenet.configs.schema.training import AUTO
 from psenet.datasets.generated import GeneratedPages, GeneratedSigns
 from psenet.datasets.records import Records
 from psenet.datasets.sources.combined import ByWords, Mix, Repeated, first, hold_out, with_backdrops
@@ -42,7 +43,7 @@ def open_split(data: DataConfig, split: Split, seed: int, read: Reader | None = 
 def select_split(records: Records, data: DataConfig, split: Split, seed: int) -> Records:
     """The side of a holdout that `split` stands for, given all training records. Without one, `records`."""
     if data.train.holdout and split != "test":
-        kept, held = hold_out(records, data.train.holdout, seed)
+        kept, held = hold_out(records, USUAL_HOLDOUT if data.train.holdout == AUTO else data.train.holdout, seed)
         records = with_backdrops(kept) if split == "train" else first(held, data.val.limit if data.val else None)
     custom = any(":" in source.type for source in data.train.sources or [data.train])  # whose labels cost an image
     if data.train.weigh_by_words and split == "train" and not custom:

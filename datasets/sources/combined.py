@@ -203,7 +203,8 @@ class Mix(Records):
 
     def entry(self, index: int) -> Entry:
         part, position = self._find(index)
-        return replace(self._parts[part][0].entry(position), short_size=self._short_sizes[part])
+        entry = self._parts[part][0].entry(position)
+        return replace(entry, short_size=self._short_sizes[part] or entry.short_size)
 
     def name(self, index: int) -> str:
         part, position = self._find(index)

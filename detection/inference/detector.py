@@ -1,6 +1,7 @@
 """The way into a trained model from another program, which it leaves as it found it."""
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -14,12 +15,14 @@ from psenet.configs.loader import ConfigLike, Overrides
 from psenet.datasets.images import from_pillow
 from psenet.detection.inference.documents import DEFAULT_DPI, Document, Picture, check_dpi, open_document
 from psenet.detection.inference.loading import Model, load_model
-from psenet.detection.inference.pages import Page, read_page
+from psenet.detection.inference.pages import TOO_SMALL, Page, to_page, with_square_pixels
 from psenet.detection.inference.predictor import Network, Predictor, ShortSize, check_short_size
+from psenet.detection.inference.recognition import Recogniser
 from psenet.errors import ConfigError, DataError
 from psenet.launcher.runtime.environment import use_threads
-from psenet.models.families import family_of
 from psenet.models.postprocess import Detection
+
+_log = logging.getLogger(__name__)
 
 ImageLike = str | os.PathLike[str] | bytes | np.ndarray
 
@@ -33,6 +36,7 @@ class Detector:
     `model` is "builtin", a run folder, an export folder, or a .pdparams file with its `config`. `short_size` is the
     length that an image's short side is scaled to, "native" or "auto"; the default is the model's own.
     `device` is "auto", "cpu" or "gpu". `overrides` change the config: `{"test_cfg.min_score": 0.9}`.
+    With `text`, RapidOCR reads each word, line and page, which needs the extra `text`.
     """
 
     def __init__(
@@ -43,6 +47,7 @@ class Detector:
         device: str = "auto",
         config: ConfigLike | None = None,
         overrides: Overrides = (),
+        text: bool = False,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ConfigError(f"model is {model!r:.80}. Give the path of a run, an export or a .pdparams file.")
@@ -50,8 +55,8 @@ class Detector:
             check_short_size(short_size, "short_size")
         loaded = load_model(_path(model), config=config, overrides=overrides)
         network = _open_as_guest(loaded, device)
-        family = family_of(loaded.config.model)
-        self._predictor = Predictor(network, short_size or loaded.short_size, loaded.config.test_cfg, family)
+        self._predictor = Predictor.of(network, short_size or loaded.short_size, loaded.config)
+        self._recogniser = Recogniser(loaded.place(device, None).threads) if text else None
 
     def __call__(self, image: ImageLike) -> list[Detection]:
         """The words of a file, of a file's bytes, or of a uint8 (height, width, 3) RGB array, in reading order."""
@@ -59,7 +64,7 @@ class Detector:
             if document.pages > 1:
                 raise DataError(f"{document.name} has {document.pages:,} pages. Read them with Detector.pages().")
             picture = document.read(1)
-        return read_page(self._predictor, 1, picture).words
+        return self._page(document.name, 1, picture).words
 
     def pages(self, document: ImageLike, *, dpi: float = DEFAULT_DPI) -> Iterator[Page]:
         """Each page of a PDF or a TIFF with its words, one at a time. Any other image is one page.
@@ -75,9 +80,15 @@ class Detector:
                 except DataError as error:
                     problems.append(str(error))
                 else:
-                    yield read_page(self._predictor, number, picture)
+                    yield self._page(opened.name, number, picture)
         if problems:
             raise DataError("\n".join(problems))
+
+    def _page(self, name: str, number: int, picture: Picture) -> Page:
+        page = to_page(number, picture, self._predictor.logits(with_square_pixels(picture)), self._predictor.config)
+        if page.is_incomplete:
+            _log.warning(f"{name}, page {number}: {TOO_SMALL}")
+        return self._recogniser.read(page) if self._recogniser else page
 
 
 def _path(path: str | os.PathLike[str]) -> Path:
@@ -97,6 +108,8 @@ def _open(image: ImageLike, dpi: float) -> contextlib.AbstractContextManager[Doc
 
 
 class _Array(Document):
+    name = "The image"
+
     def __init__(self, pixels: np.ndarray) -> None:
         self._pixels = pixels
 

@@ -17,8 +17,10 @@ from psenet.datasets.files import file_names, folded, natural_key, subfolders
 from psenet.datasets.images import IMAGE_SUFFIXES, read_header
 from psenet.datasets.result_files import distinct_names
 from psenet.detection.inference.documents import DEFAULT_DPI, Picture, open_document
+from psenet.detection.inference.logits import Logits
 from psenet.detection.inference.pages import Page, to_page, with_square_pixels
 from psenet.detection.inference.predictor import Predictor
+from psenet.detection.inference.recognition import Recogniser
 from psenet.errors import DataError
 from psenet.models.postprocess import Detection
 
@@ -148,6 +150,7 @@ class Prediction:
     #: Whether its EXIF orientation made it differ from the stored pixels.
     turned: bool
     by_lines: bool = False
+    has_text: bool = False
 
     @property
     def detections(self) -> Sequence[Detection]:
@@ -168,11 +171,16 @@ class Prediction:
                 detection_to_json(line) | {"words": [positions[word] for word in line.words]}
                 for line in self.page.lines
             ]
+        if self.has_text:
+            result["text"] = self.page.text
+        if self.page.is_incomplete:
+            result["incomplete"] = True
         return result
 
 
 def detection_to_json(found: Detection) -> dict[str, Any]:
-    return {"polygon": found.polygon.astype(int).tolist(), "score": round(found.score, 4)}
+    result = {"polygon": found.polygon.astype(int).tolist(), "score": round(found.score, 4)}
+    return result if found.text is None else result | {"text": found.text}
 
 
 def predict_files(
@@ -182,6 +190,7 @@ def predict_files(
     upright: bool = True,
     dpi: float = DEFAULT_DPI,
     lines: bool = False,
+    recogniser: Recogniser | None = None,
 ) -> Iterator[Prediction | str]:
     """For each source in order: its prediction, or the reason why it could not be read."""
     waiting: deque[tuple[Source, Picture] | str] = deque()
@@ -192,11 +201,16 @@ def predict_files(
             if not isinstance(picture, str):
                 yield with_square_pixels(picture)
 
-    for words in predictor.many(readable()):
+    def decoded(logits: Logits) -> Logits:
+        logits.decode(predictor.config)  # while the network runs on the next image
+        return logits
+
+    for logits in predictor.each(readable(), decoded):
         while isinstance(first := waiting.popleft(), str):
             yield first
         source, picture = first
-        yield Prediction(source, to_page(source.page or 1, picture, words), picture.turned, lines)
+        page = to_page(source.page or 1, picture, logits, predictor.config)
+        yield Prediction(source, recogniser.read(page) if recogniser else page, picture.turned, lines, bool(recogniser))
     yield from map(str, waiting)
 
 

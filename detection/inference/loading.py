@@ -7,7 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from psenet.configs.loader import ConfigLike, DataOptions, Overrides, load_detector_config
-from psenet.configs.loader.auto import BACKBONE, LAST_STAGE, auto_keys, fill_auto, fill_auto_from, value_at
+from psenet.configs.loader.auto import (
+    BACKBONE,
+    LAST_STAGE,
+    LAYOUT,
+    UNIT,
+    auto_keys,
+    fill_auto,
+    fill_auto_from,
+    scale_of,
+    value_at,
+    with_value,
+)
 from psenet.configs.schema import Config
 from psenet.configs.schema.training import AUTO
 from psenet.detection.inference.builtin import is_builtin
@@ -22,8 +33,7 @@ from psenet.launcher.runs.checkpoint import Arrays, Damaged
 from psenet.launcher.runs.inputs import read_inputs
 from psenet.launcher.runs.stores import Need, naming_addresses, store_at
 from psenet.launcher.runtime.placement import Placement, place
-from psenet.models.families import family_of
-from psenet.models.weights.fitting import last_stage_of, small_resnet_of
+from psenet.models.weights.fitting import has_layout, last_stage_of, small_resnet_of
 from psenet.system.copies import as_addressed
 
 _OWN_DATA = DataOptions()
@@ -52,7 +62,7 @@ class Model:
         return self.short_size_of("test")
 
     def short_size_of(self, split: str) -> ShortSize:
-        return value_at(self.config, f"data.{split}.short_size")
+        return scale_of(self.config, split)
 
     def place(self, device: str, nprocs: int | None = 1) -> Placement:
         """Imports Paddle only if `runtime.needs_paddle`."""
@@ -66,8 +76,7 @@ class Model:
         """For a process of our own: it sets the device and the threads of the whole process."""
         if self.runtime.needs_paddle:
             placement.activate(local_rank)
-        network, family = self.runtime.open(placement), family_of(self.config.model)
-        return Predictor(network, short_size or self.short_size, self.config.test_cfg, family)
+        return Predictor.of(self.runtime.open(placement), short_size or self.short_size, self.config)
 
 
 @naming_addresses()
@@ -125,11 +134,15 @@ def _without_auto(config: Config, trained: dict[str, Any] | None, weights: Array
 
     With a `short_size` that stays `auto`, the model picks a scale for each image.
     """
-    if not auto_keys(config):
-        return config
-    if trained:
-        return fill_auto_from(config, load_detector_config(trained))
-    return fill_auto(config, {BACKBONE: small_resnet_of(weights), LAST_STAGE: last_stage_of(weights)})
+    own = load_detector_config(trained) if trained and (auto_keys(config) or config.model.unit == AUTO) else None
+    if config.model.unit == AUTO:
+        only_lines = has_layout(weights) and "det_head.conv2.weight" not in weights
+        config = with_value(config, UNIT, own.model.unit if own else "lines" if only_lines else AUTO)
+    if own:
+        return fill_auto_from(config, own)
+    return fill_auto(
+        config, {BACKBONE: small_resnet_of(weights), LAST_STAGE: last_stage_of(weights), LAYOUT: has_layout(weights)}
+    )
 
 
 def _beneath(overrides: Overrides, settings: Mapping[str, Any]) -> Overrides:

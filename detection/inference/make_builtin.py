@@ -19,7 +19,7 @@ from psenet.errors import CheckpointError, PSENetError
 from psenet.launcher.runs.checkpoint import Arrays
 from psenet.system import files
 
-MOST_BYTES = 8_000_000
+MOST_BYTES = 12_000_000
 
 
 def make_builtin(model: Model, folder: Path) -> int:

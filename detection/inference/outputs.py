@@ -57,6 +57,14 @@ class ResultFiles(Output):
         _write(self._folder / result_file_name(self._names[prediction.source]), text.encode())
 
 
+class Texts(Output):
+    """`text/<image>.txt`, with what the page says."""
+
+    def add(self, prediction: Prediction) -> None:
+        name = fitted_name(self._names[prediction.source], ".txt")
+        _write(self._folder / "text" / name, f"{prediction.page.text}\n".encode())
+
+
 class Overlays(Output):
     def __init__(self, folder: Path, names: Mapping[Source, str]) -> None:
         super().__init__(folder / "overlays", names)
@@ -127,7 +135,7 @@ class LabelFile(BesidePictures):
     def add(self, prediction: Prediction) -> None:
         picture = self._place_picture(prediction)
         words = [
-            {"transcription": _UNREAD, "points": found.polygon.astype(int).tolist(), "difficult": False}
+            {"transcription": found.text or _UNREAD, "points": found.polygon.astype(int).tolist(), "difficult": False}
             for found in prediction.detections
         ]
         # PPOCRLabel's paths start at the parent of the folder.
@@ -162,7 +170,7 @@ class LabelMeFiles(BesidePictures):
         if os.path.lexists(target := _labels_of(picture)):
             self._kept.append(target)
             return
-        words = [Instance(_with_few_corners(found.polygon), False) for found in prediction.detections]
+        words = [Instance(_with_few_corners(found.polygon), text=found.text or "") for found in prediction.detections]
         text = labelme.document(
             Page(picture.name, page.width, page.height, words, unchecked=True),
             Changes(),

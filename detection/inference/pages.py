@@ -1,20 +1,28 @@
 """A page with the words that were found on it, their lines, and their crops."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import cv2
 import numpy as np
 
+from psenet.configs.schema import TestConfig
 from psenet.detection.inference.documents import Picture
-from psenet.detection.inference.lines import Line, find_lines
-from psenet.detection.inference.predictor import Predictor
-from psenet.detection.inference.reading_order import page_slant
-from psenet.detection.inference.strips import fit_strip, unroll
+from psenet.detection.inference.lines import Line, as_rows, find_lines
+from psenet.detection.inference.logits import Logits
+from psenet.detection.inference.reading_order import levelling, page_slant, upright_angle
+from psenet.detection.inference.strips import fit_strip, stand_strip, unroll
 from psenet.models.postprocess import Detection
 
 #: In heights of the text. A polygon often clips the tips of letters, which a recogniser needs.
 _CROP_MARGIN = 0.1
+#: How much the page's direction counts beside a word's own. It decides where the word is in doubt, as `0` or `X` is.
+_PAGE_WEIGHT = 0.3
+TOO_SMALL = (
+    "some print is too small to be found, since a closer look at all of it would take more than 40 million pixels. "
+    "Cut the image into parts."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +31,13 @@ class Page:
 
     #: The page's number, from 1.
     number: int
-    #: The words, by row and then from left to right. Their polygons are in the pixels of `image`.
+    #: The words, by row and then along it. Their polygons are in the pixels of `image`.
     words: list[Detection] = field(repr=False)
     _picture: Picture = field(repr=False)
+    #: Makes the lines. Without it, rules join the words.
+    _lines: Callable[[], list[Line]] | None = field(default=None, repr=False)
+    #: Whether it has print that a limit on the pixels kept too small to be found.
+    is_incomplete: bool = False
 
     @property
     def image(self) -> np.ndarray:
@@ -47,13 +59,36 @@ class Page:
 
     @cached_property
     def lines(self) -> list[Line]:
-        """The words joined into lines, in reading order: column by column in running text, and else row by row."""
+        """In reading order: column by column in running text, and else row by row."""
+        if self._lines:
+            return self._lines()
         return find_lines(self.words, (self.height, self.width), self._picture.pixel_aspect)
+
+    @property
+    def text(self) -> str | None:
+        """A line for each row, with tabs between the parts of a row. None if it has words that were not read."""
+        if any(line.text is None for line in self.lines):
+            return None
+        rows = as_rows([line for line in self.lines if line.text], self._picture.pixel_aspect)
+        return "\n".join("\t".join(line.text or "" for line in row) for row in rows)
 
     def crop(self, found: Detection) -> np.ndarray:
         """A word or a line as uint8 (height, width, 3) RGB: upright, straightened, and with a small margin."""
-        strip = fit_strip(self._unsquashed(found), *self._slant_and_text_height)
+        polygon = self._unsquashed(found)
+        if found.up is None:
+            strip = fit_strip(polygon, *self._slant_and_text_height)
+        else:
+            strip = stand_strip(polygon, found.up + _PAGE_WEIGHT * self._up, self._slant_and_text_height[0])
         return unroll(self.image, strip, _CROP_MARGIN, self._picture.pixel_aspect)
+
+    def with_text(self, words: Sequence[str], lines: Sequence[str]) -> "Page":
+        """The same page, where each of its words and lines has its text."""
+        read = {word: replace(word, text=text) for word, text in zip(self.words, words, strict=True)}
+        read_lines = [
+            replace(line, words=tuple(read[word] for word in line.words), text=text)
+            for line, text in zip(self.lines, lines, strict=True)
+        ]
+        return replace(self, words=list(read.values()), _lines=partial(list, read_lines))
 
     @cached_property
     def _slant_and_text_height(self) -> tuple[float, float]:
@@ -61,12 +96,12 @@ class Page:
         heights = [min(cv2.minAreaRect(polygon)[1]) for polygon in polygons]
         return page_slant(polygons), float(np.median(heights or [0]))
 
+    @cached_property
+    def _up(self) -> np.ndarray:
+        return -levelling(upright_angle(self.words, self._slant_and_text_height[0]))[:, 1]
+
     def _unsquashed(self, found: Detection) -> np.ndarray:
         return ((found.polygon + 0.5) * (1, self._picture.pixel_aspect) - 0.5).astype(np.float32)
-
-
-def read_page(predictor: Predictor, number: int, picture: Picture) -> Page:
-    return to_page(number, picture, predictor(with_square_pixels(picture)))
 
 
 def with_square_pixels(picture: Picture) -> np.ndarray:
@@ -77,10 +112,21 @@ def with_square_pixels(picture: Picture) -> np.ndarray:
     return cv2.resize(picture.image, (width, max(1, round(height * picture.pixel_aspect))))
 
 
-def to_page(number: int, picture: Picture, found: list[Detection]) -> Page:
-    """`found` lies in `with_square_pixels(picture)`."""
-    if picture.pixel_aspect != 1:
-        scale = np.array([1, picture.pixel_aspect], np.float32)
-        last = np.array(picture.image.shape[1::-1], np.float32) - 1
-        found = [Detection(np.rint((word.polygon + 0.5) / scale - 0.5).clip(0, last), word.score) for word in found]
-    return Page(number, found, picture)
+def to_page(number: int, picture: Picture, logits: Logits, config: TestConfig) -> Page:
+    """`logits` are those of `with_square_pixels(picture)`. Lines are decoded only when they are asked for."""
+    words = _squashed(logits.decode(config), picture)
+    lines = partial(_lines_in, words, picture, logits, config) if logits.knows_lines else None
+    return Page(number, words, picture, lines, logits.is_limited)
+
+
+def _lines_in(words: list[Detection], picture: Picture, logits: Logits, config: TestConfig) -> list[Line]:
+    shapes = _squashed(logits.learnt_lines(config), picture)
+    return find_lines(words, picture.image.shape[:2], picture.pixel_aspect, shapes)
+
+
+def _squashed(found: list[Detection], picture: Picture) -> list[Detection]:
+    if picture.pixel_aspect == 1:
+        return found
+    scale = np.array([1, picture.pixel_aspect], np.float32)
+    last = np.array(picture.image.shape[1::-1], np.float32) - 1
+    return [replace(one, polygon=np.rint((one.polygon + 0.5) / scale - 0.5).clip(0, last)) for one in found]

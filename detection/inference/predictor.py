@@ -1,21 +1,22 @@
-"""The one path from an image to polygons: scale it, run the network on its tiles, and decode the logits."""
+"""The one path from an image to polygons: scale and turn it, run the network on its tiles, and decode the logits."""
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from typing import Literal, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
 
-from psenet.configs.schema import TestConfig
+from psenet.configs.schema import Config, TestConfig
 from psenet.datasets.text_sizes import text_height
-from psenet.detection.inference.auto_scale import choose_scale, first_scale
-from psenet.detection.inference.reading_order import in_reading_order
+from psenet.detection.inference.auto_scale import HIGHEST_TEXT, LOWEST_TEXT, choose_scale, first_scale
+from psenet.detection.inference.logits import Logits, Pass
+from psenet.detection.inference.small_print import plan_look
 from psenet.errors import ConfigError
-from psenet.models.families import Family
+from psenet.models.families import Family, family_of
 from psenet.models.postprocess import Detection, Size
 from psenet.models.preprocess import GRID, resize_for_test, to_input
 from psenet.models.pse import PSE
@@ -42,26 +43,10 @@ _MAX_ZOOM = 4
 _MAX_ASPECT = 4
 #: What decoding, which takes the whole image at once, can do in 4 GB. A 5000x7000 page has 35 million.
 _MAX_PIXELS = 40_000_000
-
-
-@dataclass(frozen=True, eq=False)
-class Logits:
-    """What the network made of one image. It can be decoded many times, with other thresholds."""
-
-    #: Float32 (maps, h, w), at the family's stride. Map 0 is the text.
-    maps: np.ndarray
-    #: Of the image as the network saw it, and as it was given.
-    input_size: Size
-    image_size: Size
-    family: Family = PSE()
-    _decoded: dict[TestConfig, list[Detection]] = field(default_factory=dict, init=False, repr=False)
-
-    def decode(self, config: TestConfig) -> list[Detection]:
-        """In reading order, and in whole pixels as result files have them, so what is scored is what is shipped."""
-        if config not in self._decoded:  # choosing the scale has decoded them already
-            found = self.family.decode(self.maps, self.input_size, self.image_size, config)
-            self._decoded[config] = in_reading_order([Detection(np.rint(one.polygon), one.score) for one in found])
-        return self._decoded[config]
+#: How much better the text must agree with another turn than with none, for the image to be shown again.
+_TURN_MARGIN = 0.15
+#: The pass for huge text has this share of the main one's scale.
+_COARSE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -70,6 +55,15 @@ class Predictor:
     short_size: ShortSize
     config: TestConfig
     family: Family = PSE()
+    has_layout: bool = False
+    finds_lines: bool = False
+
+    @staticmethod
+    def of(network: Network, short_size: ShortSize, config: Config) -> "Predictor":
+        """For a `network` that was built from `config.model`."""
+        model = config.model
+        has_layout = model.detection_head.layout is True
+        return Predictor(network, short_size, config.test_cfg, family_of(model), has_layout, model.unit == "lines")
 
     def __call__(self, image: np.ndarray) -> list[Detection]:
         """`image` is uint8 (height, width, 3) RGB."""
@@ -98,21 +92,74 @@ class Predictor:
         return rescale(image, self.short_size), image
 
     def _run(self, scaled: np.ndarray, image: np.ndarray) -> Logits:
+        turns, first = self._upright(scaled, image.shape[:2])
+        logits = Logits(first)
+        if self.short_size == "auto":
+            logits = self._at_all_sizes(_turned(image, turns), first)
+        return replace(logits, turns=turns, finds_lines=self.finds_lines)
+
+    def _upright(self, scaled: np.ndarray, size: Size) -> tuple[int, Pass]:
+        """The quarter turns after which the image is upright, and its pass then. Models are best at upright text."""
+        passes = {0: self._pass(scaled, size)}
+        if not self.has_layout:
+            return 0, passes[0]
+        turns, uprightness = 0, {}
+        while turns not in uprightness:
+            if turns not in passes:
+                passes[turns] = self._pass(_turned(scaled, turns), (size[1], size[0]) if turns % 2 else size)
+            votes = passes[turns].votes_for_turns()
+            uprightness[turns] = votes[0]
+            if votes.max() > votes[0] + _TURN_MARGIN:
+                turns = (turns + int(votes.argmax())) % 4
+        turns = max(uprightness, key=uprightness.__getitem__)
+        return turns, passes[turns]
+
+    def _at_all_sizes(self, image: np.ndarray, first: Pass) -> Logits:
+        """A pass at the scale that suits most words, and others for those that are far larger or smaller."""
         size = image.shape[:2]
-        first = self._pass(scaled, size)
-        if self.short_size != "auto":
-            return first
         passes = {first_scale(size): first}
 
-        def heights_at(scale: float) -> np.ndarray:
+        def pass_at(scale: float) -> Pass:
             if scale not in passes:
                 passes[scale] = self._pass(_resize(image, scale), size)
-            return np.array([text_height(word.polygon) for word in passes[scale].decode(self.config)])
+            return passes[scale]
 
-        return passes[choose_scale(size, math.sqrt(_MAX_PIXELS / math.prod(size)), heights_at)]
+        def heights_at(scale: float) -> np.ndarray:
+            return np.array([text_height(word.polygon) for word in pass_at(scale).decode(self.config)])
 
-    def _pass(self, scaled: np.ndarray, image_size: Size) -> Logits:
-        return Logits(compute_logits(self.network, scaled), scaled.shape[:2], image_size, self.family)
+        scale = choose_scale(size, math.sqrt(_MAX_PIXELS / math.prod(size)), heights_at)
+        logits = Logits(passes[scale])
+        if min(size) * scale > 2 * HIGHEST_TEXT:
+            logits = replace(logits, coarser=pass_at(scale * _COARSE))
+        if scale < first_scale(size):
+            logits = replace(logits, looks=((first,),))
+        look = plan_look(image, max(scale, first_scale(size)), self._well_seen(logits), _MAX_PIXELS)
+        if look is None:
+            return logits
+        windows = tuple(
+            self._pass(_resize(image[y : y + height, x : x + width], look.scale), (height, width), (x, y))
+            for x, y, width, height in look.windows
+        )
+        return replace(logits, looks=(*logits.looks, windows), is_limited=look.is_limited)
+
+    def _well_seen(self, logits: Logits) -> list[Detection]:
+        """Smaller finds may be blots of several words, and larger ones of whole paragraphs."""
+        passes = [logits.main, *(window for windows in logits.looks for window in windows)]
+        return [
+            word
+            for one in passes
+            for word in one.decode(self.config)
+            if 0.75 * LOWEST_TEXT <= text_height(word.polygon) * one.scale <= HIGHEST_TEXT
+        ]
+
+    def _pass(self, scaled: np.ndarray, size: Size, origin: tuple[int, int] = (0, 0)) -> Pass:
+        maps = compute_logits(self.network, scaled)
+        return Pass(maps, scaled.shape[:2], size, self.family, self.has_layout, origin)
+
+
+def _turned(image: np.ndarray, turns: int) -> np.ndarray:
+    codes = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
+    return cv2.rotate(image, codes[turns]) if turns else image
 
 
 def check_short_size(value: object, place: str) -> None:

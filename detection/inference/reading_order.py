@@ -1,18 +1,47 @@
-"""Reading order: rows from top to bottom, and each row from left to right."""
+"""Reading order: rows from the text's top to its bottom, and each from left to right, however the page lies."""
 
 import math
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 
 from psenet.models.postprocess import Detection
 
+#: Text runs downwards if more shapes are so many times as high as wide than are so many times as wide as high.
+_TALL, _WIDE = 3, 1.5
+
 
 def in_reading_order(detections: Sequence[Detection]) -> list[Detection]:
-    """Rows may slant, as in a scan that is askew. Columns are not told apart: `lines` does that."""
-    level = levelling(page_slant([found.polygon for found in detections]))
+    """Rows may slant, as in a scan that is askew. Columns of running text are not told apart: `lines` does that."""
+    level = levelling(reading_angle(detections))
     return [detections[index] for index in by_rows(boxes_of([found.polygon @ level for found in detections]))]
+
+
+def reading_angle(detections: Sequence[Detection], pixel: ArrayLike = (1, 1)) -> float:
+    """In radians, the way in which most of the text runs. Turned level by it, columns of characters are rows.
+
+    `pixel` has the width and the height of one.
+    """
+    polygons = [found.polygon * np.asarray(pixel, np.float32) for found in detections]
+    angle = upright_angle(detections, page_slant(polygons))
+    level = levelling(angle)
+    left, top, right, bottom = boxes_of([polygon @ level for polygon in polygons]).T
+    width, height = right - left, bottom - top
+    runs_down = np.sum(height > _TALL * width) > np.sum(width > _WIDE * height)
+    return angle + math.pi / 2 if runs_down else angle
+
+
+def upright_angle(detections: Sequence[Detection], slant: float) -> float:
+    """The `slant`, plus the quarter turns by which most letters are turned, as far as the model tells."""
+    up = sum((found.up for found in detections if found.up is not None), np.array([0, -0.01]))
+    return nearest_upright(slant, up)
+
+
+def nearest_upright(angle: float, up: np.ndarray) -> float:
+    """`angle` plus so many quarter turns that the top of text at that angle is nearest to the vector `up`."""
+    return angle + round((math.atan2(up[0], -up[1]) - angle) / (math.pi / 2)) * math.pi / 2
 
 
 def boxes_of(polygons: Sequence[np.ndarray]) -> np.ndarray:

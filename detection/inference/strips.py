@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from psenet.detection.inference.reading_order import levelling, nearest_upright
+
 #: Below this ratio of its sides, a shape says nothing of the way in which its text runs.
 _ELONGATED = 1.5
 #: A polygon that fills this share of its rectangle is straight.
@@ -55,6 +57,17 @@ def fit_strip(polygon: np.ndarray, slant: float = 0.0, text_height: float = 0.0)
     return best
 
 
+def stand_strip(polygon: np.ndarray, up: np.ndarray, slant: float = 0.0) -> Strip:
+    """As `fit_strip`, for text whose letters' tops point about along `up`. A column stays standing."""
+    points = np.asarray(polygon, np.float64)
+    _, sides, degrees = cv2.minAreaRect(points.astype(np.float32))
+    angle = nearest_upright(math.radians(degrees) if max(sides) >= _ELONGATED * min(sides) else slant, up)
+    level = points @ levelling(angle)
+    width, height = np.ptp(level, axis=0)
+    strip = fit_strip(level) if width > height else straight_strip(level, 0)
+    return Strip(strip.centre @ levelling(angle).T, strip.height)
+
+
 def straight_strip(points: np.ndarray, angle: float) -> Strip:
     axes = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
     level = points @ axes.T
@@ -68,7 +81,7 @@ def unroll(image: np.ndarray, strip: Strip, margin: float, pixel_aspect: float =
 
     The strip lies in the image as it would be with square pixels. Beyond the image, its border is repeated.
     """
-    spare = round(margin * strip.height)
+    spare = round(margin * min(strip.height, 2 * strip.length))  # a column is as high as many characters
     along = np.arange(-spare, round(strip.length) + spare + 1)
     across = np.arange(-spare, round(strip.height) + spare + 1) - strip.height / 2
     pieces = []

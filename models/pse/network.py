@@ -23,7 +23,7 @@ class Head(nn.Layer):
         self.spread = PixelShuffle(4 // stride) if stride < 4 else nn.Identity()
 
     def forward(self, levels: Sequence[paddle.Tensor]) -> paddle.Tensor:
-        """Map four levels (N, inputs / 4, h, w), finest first, to the text's and its kernels' logits, and the layout."""
+        """Map four levels (N, inputs / 4, h, w), finest first, to the maps of the text, its kernels and the layout."""
         hidden = self.relu(self.bn1(self.conv1(levels)))
         maps = [conv(hidden) for conv in (self.conv2, self.layout) if conv is not None]
         return self.spread(paddle.concat(maps, axis=1) if len(maps) > 1 else maps[0])

@@ -81,6 +81,11 @@ def last_stage_of(weights: Mapping[str, np.ndarray]) -> str:
     return "thin" if 0 < last < third else "full"
 
 
+def has_layout(weights: Mapping[str, np.ndarray]) -> bool:
+    """Whether a detector's weights have the maps of `model.detection_head.layout`."""
+    return "det_head.layout.weight" in weights
+
+
 def small_resnet_of(weights: Mapping[str, np.ndarray]) -> str:
     """The `model.backbone.type` of a ResNet-10's weights, and for any others that of a ResNet-18."""
     first, second = (f"backbone.layer2.{block}.conv1.weight" in weights for block in (0, 1))

@@ -20,7 +20,7 @@ from benchmarks.speed.settings import BUILD, NETWORKS, Measures, Settings
 from benchmarks.speed.trials.decoding import rounds_of
 from psenet.detection.inference.export import export_model
 from psenet.detection.inference.loading import load_model
-from psenet.detection.inference.predictor import Logits
+from psenet.detection.inference.logits import Logits, Pass
 from psenet.models.pse.network import PSENet
 
 
@@ -33,7 +33,7 @@ def ours(settings: Settings, network: str = "resnet50") -> Iterator[Measures]:
         detector = psenet.Detector(
             weights, device=settings.device, config=NETWORKS[network].recipe, overrides=overrides
         )
-    cases = [(one.path, Logits(photograph_logits(one), INPUT, PHOTOGRAPH)) for one in _chosen(settings)]
+    cases = [(one.path, Logits(Pass(photograph_logits(one), INPUT, PHOTOGRAPH))) for one in _chosen(settings)]
     detector(cases[0][0])  # to warm up
     yield from rounds_of(settings, lambda case: detector(case[0]) + case[1].decode(test_cfg), cases)
 

@@ -102,6 +102,10 @@ class Run:
         rows = self.scores("val", self.metric)
         if chosen := [row for row in rows if row.get("best")]:
             return chosen
+        return self.start_scores()
+
+    def start_scores(self) -> list[Row]:
+        """The model that the run was fine-tuned from, in each validation that it was compared in."""
         return [
             row
             | {key.removeprefix("start_"): row[key] for key in row if key.startswith("start_")}

@@ -1,0 +1,99 @@
+"""What the network made of one image. It can be decoded many times, with other thresholds."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from psenet.configs.schema import TestConfig
+from psenet.detection.inference.merging import with_larger, with_smaller
+from psenet.detection.inference.reading_order import in_reading_order
+from psenet.models import layout
+from psenet.models.families import Family
+from psenet.models.layout.directions import up_of, votes_for_turns
+from psenet.models.postprocess import Detection, Size
+from psenet.models.pse import PSE
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """The network's output for an image, or for a window of it, at one scale."""
+
+    #: Float32 (maps, h, w), at the family's stride. Map 0 is the text.
+    maps: np.ndarray
+    #: Of the window as the network saw it, and in the image's pixels.
+    input_size: Size
+    size: Size
+    family: Family = PSE()
+    has_layout: bool = False
+    #: The x and y of the window in the image.
+    origin: tuple[int, int] = (0, 0)
+    _decoded: dict[tuple[TestConfig, bool], list[Detection]] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def scale(self) -> float:
+        return self.input_size[0] / self.size[0]
+
+    def decode(self, config: TestConfig, lines: bool = False) -> list[Detection]:
+        """What the model finds, or the `lines` of its layout. Choosing the scale has decoded most passes already."""
+        if (config, lines) not in self._decoded:
+            maps, settings = (self.maps[layout.LINES], replace(config, kernel_num=2)) if lines else (self.maps, config)
+            found = self.family.decode(maps, self.input_size, self.size, settings)
+            self._decoded[config, lines] = list(map(self._in_image, found))
+        return self._decoded[config, lines]
+
+    def votes_for_turns(self) -> np.ndarray:
+        return votes_for_turns(self.maps[0] > 0, self.maps[layout.UP])
+
+    def _in_image(self, found: Detection) -> Detection:
+        up = up_of(found.polygon, self.maps[layout.UP], self.size) if self.has_layout else None
+        return Detection(np.rint(found.polygon) + np.array(self.origin, np.float32), found.score, up=up)
+
+
+@dataclass(frozen=True, eq=False)
+class Logits:
+    """All the passes saw the image after so many quarter `turns` anticlockwise. What is decoded is turned back."""
+
+    main: Pass
+    turns: int = 0
+    #: For text that is too large for the main pass.
+    coarser: Pass | None = None
+    #: For text that is too small for it. Each look has windows at one scale, which is finer than the one before.
+    looks: tuple[tuple[Pass, ...], ...] = ()
+    #: Whether there is print that a limit kept too small to be found.
+    is_limited: bool = False
+    #: Whether the model was trained on lines, and not on words.
+    finds_lines: bool = False
+
+    @property
+    def image_size(self) -> Size:
+        height, width = self.main.size
+        return (width, height) if self.turns % 2 else (height, width)
+
+    def decode(self, config: TestConfig) -> list[Detection]:
+        """In reading order, and in whole pixels as result files have them, so what is scored is what is shipped."""
+        return in_reading_order(self._merged(config, lines=False))
+
+    @property
+    def knows_lines(self) -> bool:
+        return self.finds_lines or self.main.has_layout
+
+    def learnt_lines(self, config: TestConfig) -> list[Detection]:
+        """In no order, from a model that `knows_lines`."""
+        return self._merged(config, lines=not self.finds_lines)
+
+    def _merged(self, config: TestConfig, lines: bool) -> list[Detection]:
+        found, scale = self.main.decode(config, lines), self.main.scale
+        if self.coarser:
+            found = with_larger(found, scale, self.coarser.decode(config, lines))
+        for windows in self.looks:
+            found = with_smaller(found, scale, [one for window in windows for one in window.decode(config, lines)])
+            scale = windows[0].scale
+        return list(map(self._turned_back, found)) if self.turns else found
+
+    def _turned_back(self, found: Detection) -> Detection:
+        polygon, up = found.polygon, found.up
+        height, width = self.main.size
+        for side in (height, width, height)[: self.turns]:
+            polygon = np.stack([side - 1 - polygon[:, 1], polygon[:, 0]], axis=1)
+            up = None if up is None else np.array([-up[1], up[0]])
+        return replace(found, polygon=polygon, up=up)
