@@ -1,6 +1,6 @@
-"""Scores a model inside RapidOCR and PaddleOCR, and times a page against RapidOCR's own PP-OCRv4 detector.
+"""Scores a model inside RapidOCR and PaddleOCR.
 
-    python -m benchmarks.ocr_tools MODEL [LABELS] [--limit N] [--only scores|times]
+    python -m benchmarks.ocr_tools MODEL [LABELS] [--limit N]
 
 It needs `rapidocr`, `rapidocr_onnxruntime` and `paddleocr==2.10.0` beside psenet, and downloads nothing. Without LABELS
 it takes the run's validation split. It fails if a tool's hmean is further than 0.03 from ours.
@@ -8,9 +8,7 @@ it takes the run's validation split. It fails if a tool's hmean is further than 
 
 import argparse
 import os
-import statistics
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,12 +21,12 @@ from psenet.configs.loader import DataOptions
 from psenet.datasets.records import Record
 from psenet.datasets.scoring import Counts, score_image
 from psenet.datasets.sources import open_split
-from psenet.detection.inference.export import export_for_paddleocr, export_model
+from psenet.detection.inference.export import export_for_paddleocr
 from psenet.detection.inference.loading import Model, load_model
 
 #: From RGB pixels to polygons.
 Detect = Callable[[np.ndarray], Sequence[np.ndarray]]
-OURS, THEIRS = "psenet.Detector", "PP-OCRv4 in RapidOCR"
+OURS = "psenet.Detector"
 LARGEST_GAP = 0.03
 
 
@@ -77,39 +75,11 @@ def compare_scores(own: Detect, model: Model, pages: Sequence[Record], work: Pat
     return all(abs(score - scores[OURS]) <= LARGEST_GAP for score in scores.values())
 
 
-def compare_times(own: Detect, model: Model, pages: Sequence[Record], work: Path, turns: int) -> None:
-    """The median over the pages of each one's fastest turn. They take turns, so that all meet the same load."""
-    from rapidocr_onnxruntime import RapidOCR
-
-    export_model(model, work / "own", "onnx")
-    threads = model.place("cpu").threads
-    ocr = RapidOCR(intra_op_num_threads=threads)
-    detectors: dict[str, Detect] = {
-        OURS: own,
-        f"{OURS}, ONNX": ours(work / "own"),
-        THEIRS: lambda image: ocr.text_det(ocr.preprocess(bgr(image))[0])[0],  # without the crops that it would cut
-    }
-    seconds = {name: np.full(len(pages), np.inf) for name in detectors}
-    for _ in range(turns):
-        for index, page in enumerate(pages):
-            for name, detect in detectors.items():
-                time.sleep(0.1)  # the last one's threads spin for a moment
-                start = time.perf_counter()
-                detect(page.image)
-                seconds[name][index] = min(seconds[name][index], time.perf_counter() - start)
-    medians = {name: statistics.median(values) for name, values in seconds.items()}
-    print(f"{f'Threads: {threads}':24}{'s a page':>8}{'to PP-OCRv4':>13}")
-    for name, median in medians.items():
-        print(f"{name:24}{median:8.3f}{median / medians[THEIRS]:12.2f}x")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", metavar="MODEL", type=Path)
     parser.add_argument("labels", metavar="LABELS", nargs="?", help="as --data of `psenet evaluate`")
     parser.add_argument("--limit", type=int, metavar="N", help="use the first so many pages")
-    parser.add_argument("--only", choices=("scores", "times"))
-    parser.add_argument("--turns", type=int, default=3, metavar="N", help="how often each page is timed")
     parser.add_argument("-o", dest="overrides", nargs="+", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
 
@@ -119,9 +89,7 @@ def main() -> None:
     own = ours(arguments.model, arguments.overrides)
     print(f"{len(pages)} of {records.describe()}, at short_size {model.short_size}")
     with tempfile.TemporaryDirectory() as work:
-        close = arguments.only == "times" or compare_scores(own, model, pages, Path(work))
-        if arguments.only != "scores":
-            compare_times(own, model, pages, Path(work), arguments.turns)
+        close = compare_scores(own, model, pages, Path(work))
     if not close:
         raise SystemExit(f"A tool's hmean is further than {LARGEST_GAP} from ours.")
 

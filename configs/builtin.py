@@ -4,7 +4,6 @@ _base_ = "ic15_cpu.py"
 model = dict(backbone=dict(pretrained=False), detection_head=dict(layout=True))
 data = dict(
     train=dict(
-        img_size=224,
         final_img_size=288,
         scale=(0.65, 1.7),
         aspect=(0.8, 1.25),

@@ -181,7 +181,9 @@ def test_the_run_and_the_exports_of_8919dc9_give_its_logits(name):
         pytest.skip("needs Paddle 3")
     model = load_model(PROJECT / name, overrides={"test_cfg.float32": True})
     logits = model.predictor(model.place("cpu")).logits(project_labels()[0].image)
-    np.testing.assert_allclose(logits.maps[:, ::8, ::8], json.loads((PROJECT / "logits.json").read_text()), atol=2e-5)
+    np.testing.assert_allclose(
+        logits.main.maps[:, ::8, ::8], json.loads((PROJECT / "logits.json").read_text()), atol=2e-5
+    )
 
 
 def test_the_pack_of_8919dc9_opens_whole():

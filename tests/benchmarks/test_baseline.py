@@ -15,7 +15,6 @@ from psenet.configs.schema import BackboneConfig, HeadConfig, ModelConfig, TestC
 from psenet.datasets.records import Instance, Record
 from psenet.detection import samples as our_samples
 from psenet.detection.inference.runtimes import EagerNetwork
-from psenet.models.pse import PSE
 from psenet.models.pse.decoding import decode
 from psenet.models.pse.loss import pse_loss
 from psenet.models.pse.network import PSENet
@@ -78,7 +77,9 @@ def test_one_warp_gives_what_scaling_rotating_and_cropping_give(scale, degrees):
     central = SimpleNamespace(uniform=lambda *_: next(uniform), random=lambda size=0: 0.5 if size else 1.0)
     image = cv2.resize(np.random.default_rng(0).integers(0, 255, (10, 16, 3), np.uint8), SHAPE[::-1])
     config = TrainData(type="TextDataset", short_size=160, img_size=96)
-    ours = our_samples.make_sample(Record("a", image, WORDS), config, PSE(), central)
+    ours = our_samples.make_sample(
+        Record("a", image, WORDS), config, ModelConfig(backbone=BackboneConfig(type="tiny")), central
+    )
 
     scaled = cv2.resize(image, None, fx=scale, fy=scale)
     corner = (np.array(scaled.shape[:2]) - 96) // 2

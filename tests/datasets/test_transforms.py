@@ -8,18 +8,21 @@ import pytest
 
 import psenet
 from psenet.configs.loader import DataOptions, load_detector_config, to_plain
+from psenet.configs.schema import BackboneConfig, ModelConfig
 from psenet.configs.schema.data import Augmentation, TrainData
 from psenet.datasets.records import Instance, Record
 from psenet.datasets.sources import open_source
-from psenet.datasets.transforms import augment, jitter_colours, prepare, random_view, transform
+from psenet.datasets.transforms import augment, jitter_colours, prepare, random_view, recolour, transform
 from psenet.detection.samples import make_sample
 from psenet.errors import ConfigError
-from psenet.models.pse import PSE
 from tests.runs import TINY
 
 
 def box(left, top, width, height):
     return np.float32([(0, 0), (width, 0), (width, height), (0, height)]) + np.float32((left, top))
+
+
+MODEL = ModelConfig(backbone=BackboneConfig(type="tiny"))
 
 
 def white_words(width, height, *words):
@@ -32,7 +35,7 @@ def white_words(width, height, *words):
 
 def sample(record, seed, **settings):
     config = TrainData(type="TextDataset", **{"short_size": 160, "img_size": 128, **settings})
-    return make_sample(record, config, PSE(), np.random.default_rng(seed))
+    return make_sample(record, config, MODEL, np.random.default_rng(seed))
 
 
 def views(instances=(), count=200, **settings):
@@ -254,3 +257,11 @@ def test_our_key_is_checked_once_the_class_is_known():
 def test_check_refuses_a_transform_that_training_would(python):
     output = python("-m", "psenet", "check", TINY, "-o", "data.train.transforms=nowhere:blur").finish(2)
     assert "importing nowhere:blur" in output
+
+
+def test_recolouring_keeps_ink_apart_from_its_ground_and_sometimes_swaps_them():
+    image = np.array([[(30, 30, 30), (220, 220, 220)]], np.uint8)
+    pairs = np.array([recolour(image, np.random.default_rng(seed))[0, :, 0] for seed in range(200)], int)
+    contrast = pairs[:, 1] - pairs[:, 0]
+    assert np.abs(contrast).min() > 90
+    assert 0.1 < np.mean(contrast < 0) < 0.3

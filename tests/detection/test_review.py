@@ -94,3 +94,10 @@ def test_training_reviews_the_validation_split_or_else_the_test_split(tmp_path, 
     assert (review.split, review.step, review.images) == (reviewed, 4, 2)
     found, words = (sum(getattr(band, key) for band in review.sizes) for key in ("found", "words"))
     assert found / words == rows(tmp_path, "eval")[0]["recall"]
+
+
+def test_mistakes_of_each_kind_are_counted_over_all_images_and_ranks():
+    words = [Instance(box(0)), Instance(box(50)), Instance(box(200))]
+    both = np.vstack([box(0)[:1], box(50)[1:3], box(0)[3:]])
+    review = review_of([record(words, str(index)) for index in range(3)], [[both, box(300)]] * 3, ranks=2)
+    assert review.mistakes == {"hit": 0, "miss": 3, "false_alarm": 3, "merged": 6, "split": 0, "ignored": 0}

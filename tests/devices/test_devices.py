@@ -69,7 +69,7 @@ run, device = sys.argv[1:]
 assert main(["export", run, "export"]) == 0
 for name, path, place in (("run", run, device), ("export", "export", device), ("cpu", run, "cpu")):
     model = load_model(Path(path))
-    np.save(name, model.predictor(model.place(place)).logits(read_image("a.png")).maps)
+    np.save(name, model.predictor(model.place(place)).logits(read_image("a.png")).main.maps)
 """
 
 

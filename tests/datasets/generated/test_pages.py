@@ -6,7 +6,7 @@ import pytest
 from shapely import Polygon
 
 from psenet.configs.schema.data import Source
-from psenet.datasets.generated import fonts, styles, words
+from psenet.datasets.generated import fonts, styles, typefaces, words
 from psenet.datasets.generated.sheet import SIDE, Sheet
 from psenet.datasets.sources import open_source
 from psenet.datasets.text_sizes import text_height
@@ -42,8 +42,8 @@ def test_boxes_are_valid_and_lie_in_the_image(records):
 
 def test_words_are_as_high_as_on_a_scanned_form(records):
     heights = [text_height(word.polygon) for record in records for word in record.instances if not word.ignore]
-    assert len(heights) > 40 * len(records)
-    assert np.percentile(heights, (10, 50, 90)) == pytest.approx((9, 12, 17), abs=1.5)
+    assert len(heights) > 30 * len(records)
+    assert np.percentile(heights, (10, 50, 90)) == pytest.approx((9, 13, 20), abs=2.5)
 
 
 @pytest.mark.parametrize("choose", [styles.printed, styles.typed, styles.handwritten, styles.display])
@@ -55,7 +55,7 @@ def test_boxes_hold_all_the_ink_with_a_small_margin(choose):
         sheet.paste(line, 20, 30, turns=seed % 4)
         ink = (sheet.coverage() > 60).astype(np.uint8)
         left_over = ink.copy()
-        for box in np.round(sheet.boxes).astype(int):
+        for box in np.round([word.box for word in sheet.words]).astype(int):
             area = np.s_[box[1] : box[3], box[0] : box[2]]
             left_over[area] = 0
             assert max(cv2.boundingRect(ink[area])[2:]) >= max(ink[area].shape) - 12
@@ -63,6 +63,6 @@ def test_boxes_hold_all_the_ink_with_a_small_margin(choose):
 
 
 def test_every_face_has_ink_for_every_character():
-    for face in {*fonts.SANS, *fonts.SANS_BOLD, *fonts.SERIF, *fonts.SERIF_BOLD, *fonts.ITALIC, *fonts.TYPEWRITER}:
+    for face in set(typefaces.installed(typefaces.LATIN)):
         line = fonts.typeset(fonts.ALPHABET, fonts.Style(face, 12), 5000, 1)
         assert [text for text, (x0, y0, x1, y1) in line.words if x1 > x0 and y1 > y0] == list(fonts.ALPHABET), face

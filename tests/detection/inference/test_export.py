@@ -65,7 +65,7 @@ def test_an_export_has_the_logits_and_the_settings_of_its_run(command, exported,
     assert export.config.test_cfg == replace(original.config.test_cfg, result_path=None)
     assert export.short_size == original.short_size
     wanted, found = (model.predictor(model.place("cpu")).logits(records[0].image) for model in (original, export))
-    np.testing.assert_allclose(found.maps, wanted.maps, atol=1e-4 * np.abs(wanted.maps).max())
+    np.testing.assert_allclose(found.main.maps, wanted.main.maps, atol=1e-4 * np.abs(wanted.main.maps).max())
 
 
 @pytest.mark.parametrize("format", [pytest.param("paddle", marks=needs_paddle_3), "onnx"])
@@ -79,7 +79,9 @@ def test_a_run_and_the_exports_of_release_76a1568_give_its_logits(name):
         pytest.importorskip("onnxruntime", reason="needs the onnx extra")
     model = load_model(RELEASE / name)
     logits = model.predictor(model.place("cpu")).logits(GeneratedText("val")[0].image)
-    np.testing.assert_allclose(logits.maps[:, ::8, ::8], json.loads((RELEASE / "logits.json").read_text()), atol=2e-5)
+    np.testing.assert_allclose(
+        logits.main.maps[:, ::8, ::8], json.loads((RELEASE / "logits.json").read_text()), atol=2e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,71 @@
+"""Where a second look goes, and how what it finds is joined with the first."""
+
+from itertools import combinations
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+
+from psenet.detection.inference.merging import with_larger, with_smaller
+from psenet.detection.inference.small_print import plan_look
+from psenet.models.postprocess import Detection
+from tests.blots import box
+
+SIZE, SCALE, PLENTY = (2400, 1800), 0.2, 40_000_000
+
+
+def sheet(places, ink="black", paper="white"):
+    image = Image.new("RGB", SIZE, paper)
+    for place in places:
+        ImageDraw.Draw(image).text(place, "Quantity 12 of part 345", ink, ImageFont.load_default(18))
+    return np.asarray(image)
+
+
+def word(*place):
+    return Detection(box(*place), 1.0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_windows_hold_all_the_print_and_little_else(seed):
+    places = np.random.default_rng(seed).integers(0, (2200, 1780), (5, 2)).tolist()
+    look = plan_look(sheet(places, *[("black", "white"), ("white", "navy")][seed % 2]), SCALE, [], PLENTY)
+    assert 0.6 < look.scale < 1.1
+    assert not look.is_limited
+    windows = [box(*window) for window in look.windows]
+    for x, y in places:
+        assert any((one[0] <= (x, y)).all() and (one[2] >= (x + 190, y + 18)).all() for one in windows)
+    assert not any(cv2.intersectConvexConvex(*pair)[0] for pair in combinations(windows, 2))
+    assert sum(map(cv2.contourArea, windows)) < 0.4 * np.prod(SIZE)
+
+
+def test_print_that_was_found_or_was_large_enough_needs_no_look():
+    image = sheet([(500, 500)])
+    assert plan_look(image, SCALE, [word(495, 498, 220, 26)], PLENTY) is None
+    assert plan_look(image, 0.6, [], PLENTY) is None
+
+
+def test_dust_and_texture_need_none():
+    rng, dusty = np.random.default_rng(0), sheet([]).copy()
+    for x, y in rng.integers(0, SIZE, (200, 2)).tolist():
+        cv2.line(dusty, (x, y), (x + 6, y + 9), (0, 0, 0), 2)
+    gravel = cv2.resize(rng.integers(0, 256, (300, 400, 3), np.uint8), SIZE)
+    assert plan_look(dusty, SCALE, [], PLENTY) is plan_look(gravel, SCALE, [], PLENTY) is None
+
+
+def test_a_look_that_the_limit_keeps_too_coarse_says_so():
+    look = plan_look(sheet([(500, 500)]), SCALE, [], most_pixels=10_000)
+    assert look.is_limited
+    assert sum(width * height for _, _, width, height in look.windows) * look.scale**2 == pytest.approx(10_000)
+
+
+def test_small_words_replace_a_blot_and_join_a_heading_but_its_pieces_do_not():
+    heading, blot = word(0, 0, 900, 150), word(0, 300, 400, 80)
+    small = [word(0, 300, 190, 25), word(200, 300, 190, 25), word(0, 340, 390, 25), word(0, 900, 100, 20)]
+    piece = word(20, 30, 60, 90)
+    assert with_smaller([heading, blot], SCALE, [piece, *small]) == [heading, *small]
+
+
+def test_a_huge_word_replaces_its_pieces_and_a_coarse_pass_adds_nothing_else():
+    huge, pieces, usual = word(0, 0, 900, 200), [word(10, 20, 120, 150), word(300, 20, 120, 150)], word(0, 300, 90, 30)
+    assert with_larger([*pieces, usual], 1.0, [huge, word(0, 295, 200, 45)]) == [huge, usual]
