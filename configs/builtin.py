@@ -17,4 +17,4 @@ data = dict(
     test=None,
 )
 # The holdout has only photographs, so a comparison with the start could not show what this run gains on pages.
-train_cfg = dict(epoch=7, lr=1.5e-3, pretrain="checkpoints/ic15_cpu", forget_start=True, eval_every=7)
+train_cfg = dict(epoch=6, lr=1.5e-3, pretrain="checkpoints/ic15_cpu", forget_start=True, eval_every=6)
