@@ -1,16 +1,13 @@
 """The tutorial and the guides' examples, as their pages give them."""
 
 import contextlib
-import importlib.util
 import io
 import json
 import re
-import runpy
 import shlex
 from pathlib import Path
 from random import Random
 
-import paddle
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
@@ -22,7 +19,7 @@ FENCE = re.compile(r"^```(\w+)\n(.*?)^```$", re.M | re.S)
 BLOCKS = FENCE.findall(PAGE)
 COMMANDS = [shlex.split(line) for language, block in BLOCKS if language == "sh" for line in block.splitlines()]
 RUN = Path("checkpoints", "finetune")
-PAGES, STEPS, SIZE = 3, 4, (384, 128)
+PAGES, STEPS, SIZE = 10, 4, (384, 128)
 WORDS = ("Invoice", "Payable", "Quality", "Supply", "Company", "Delivery", "August", "Receipt", "Shipping")
 #: All that is added to the page's commands: a short run on small crops.
 QUICK = [
@@ -32,8 +29,7 @@ QUICK = [
     "data.train.final_img_size=None",
     "data.train.min_epoch_size=0",
     "data.train.weigh_by_words=False",
-    f"train_cfg.epoch={STEPS}",
-    f"train_cfg.eval_every={STEPS}",
+    f"train_cfg.max_steps={STEPS}",
     "train_cfg.dashboards=[]",
 ]
 
@@ -67,15 +63,12 @@ def correct(path, words):
 def run(command):
     """Runs one of the page's commands in the working folder, and returns what it printed."""
     with io.StringIO() as output, contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-        if command[0] == "python":
-            runpy.run_path(*command[1:], run_name="__main__")
-        else:
-            assert main([*command[1:], *(["-o", *QUICK] if command[1] == "train" else [])]) == 0, output.getvalue()
+        assert main([*command[1:], *(["-o", *QUICK] if command[1] == "train" else [])]) == 0, output.getvalue()
         return output.getvalue()
 
 
 def test_tutorial_leads_from_a_pdf_to_text(tmp_path, monkeypatch):
-    predict, check, train, report, export, read = COMMANDS
+    predict, check, train, report, read = COMMANDS
     home = tmp_path / "我的 项目"
     home.mkdir()
     monkeypatch.chdir(home)
@@ -88,9 +81,9 @@ def test_tutorial_leads_from_a_pdf_to_text(tmp_path, monkeypatch):
         correct(Path("labelled", f"scans_p{number:04}.json"), words)
 
     said = run(check)
-    assert f"1 held out of {PAGES} images in labelled, with LabelMe labels" in said
+    assert f"2 held out of {PAGES} images in labelled, with LabelMe labels" in said
     assert "Errors: 0" in said
-    assert len(list(Path("samples").glob("*.png"))) == PAGES - 1
+    assert len(list(Path("samples").glob("*.png"))) == PAGES - 2
 
     run(train)
     assert manifest(RUN)["step"] == STEPS
@@ -103,15 +96,11 @@ def test_tutorial_leads_from_a_pdf_to_text(tmp_path, monkeypatch):
 
     run(report)
     page = (RUN / "report.html").read_text(encoding="utf-8")
-    assert all(part in page for part in ("<svg", "hmean"))
+    assert all(part in page for part in ("<svg", "Starting model's hmean", "Kinds of mistake"))
 
-    if not all(map(importlib.util.find_spec, ("paddle2onnx", "rapidocr"))) or paddle.__version__.startswith("2."):
-        pytest.skip("the steps before the export passed, and the rest needs paddle2onnx, RapidOCR and Paddle 3")
-    run(export)
-    settings = json.loads(Path("detector", "paddleocr.json").read_bytes())
-    assert settings["rapidocr"]["params"]["Det.box_thresh"] == tuned["min_score"]
-    Path("read.py").write_text(dict(BLOCKS)["python"])
-    assert run(read).splitlines()[-1].split() == list(new[0])
+    pytest.importorskip("rapidocr", reason="the steps before passed, and reading needs the text extra")
+    rows_of_text = run(read).splitlines()[1:3]
+    assert " ".join(rows_of_text).split() == list(new[0])
 
 
 def test_the_guide_to_a_model_of_ones_own_runs_as_written(tmp_path, python):

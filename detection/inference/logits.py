@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import cv2
 import numpy as np
 
 from psenet.configs.schema import TestConfig
@@ -9,7 +10,6 @@ from psenet.detection.inference.merging import with_larger, with_smaller
 from psenet.detection.inference.reading_order import in_reading_order
 from psenet.models import layout
 from psenet.models.families import Family
-from psenet.models.layout.directions import up_of, votes_for_turns
 from psenet.models.postprocess import Detection, Size
 from psenet.models.pse import PSE
 
@@ -41,11 +41,8 @@ class Pass:
             self._decoded[config, lines] = list(map(self._in_image, found))
         return self._decoded[config, lines]
 
-    def votes_for_turns(self) -> np.ndarray:
-        return votes_for_turns(self.maps[0] > 0, self.maps[layout.UP])
-
     def _in_image(self, found: Detection) -> Detection:
-        up = up_of(found.polygon, self.maps[layout.UP], self.size) if self.has_layout else None
+        up = _mean_within(found.polygon, self.maps[layout.UP], self.size) if self.has_layout else None
         return Detection(np.rint(found.polygon) + np.array(self.origin, np.float32), found.score, up=up)
 
 
@@ -97,3 +94,12 @@ class Logits:
             polygon = np.stack([side - 1 - polygon[:, 1], polygon[:, 0]], axis=1)
             up = None if up is None else np.array([-up[1], up[0]])
         return replace(found, polygon=polygon, up=up)
+
+
+def _mean_within(polygon: np.ndarray, maps: np.ndarray, image_size: Size) -> np.ndarray:
+    """Of each of the maps (n, h, w). The polygon is in the image's pixels."""
+    cells = (polygon * np.divide(maps.shape[:0:-1], image_size[::-1])).astype(np.int32)
+    left, top, width, height = cv2.boundingRect(cells)
+    window = maps[:, top : top + height, left : left + width]
+    inside = cv2.fillPoly(np.zeros(window.shape[1:], np.uint8), [cells], 1, offset=(-left, -top))
+    return np.array([cv2.mean(plane, inside)[0] for plane in window], np.float32)

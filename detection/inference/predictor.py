@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, product
 from typing import Literal, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from psenet.datasets.text_sizes import text_height
 from psenet.detection.inference.auto_scale import HIGHEST_TEXT, LOWEST_TEXT, choose_scale, first_scale
 from psenet.detection.inference.logits import Logits, Pass
 from psenet.detection.inference.small_print import plan_look
+from psenet.detection.inference.turning import choose_turns, turned, uprightness
 from psenet.errors import ConfigError
 from psenet.models.families import Family, family_of
 from psenet.models.postprocess import Detection, Size
@@ -43,8 +45,6 @@ _MAX_ZOOM = 4
 _MAX_ASPECT = 4
 #: What decoding, which takes the whole image at once, can do in 4 GB. A 5000x7000 page has 35 million.
 _MAX_PIXELS = 40_000_000
-#: How much better the text must agree with another turn than with none, for the image to be shown again.
-_TURN_MARGIN = 0.15
 #: The pass for huge text has this share of the main one's scale.
 _COARSE = 1 / 4
 
@@ -95,24 +95,18 @@ class Predictor:
         turns, first = self._upright(scaled, image.shape[:2])
         logits = Logits(first)
         if self.short_size == "auto":
-            logits = self._at_all_sizes(_turned(image, turns), first)
+            logits = self._at_all_sizes(turned(image, turns), first)
         return replace(logits, turns=turns, finds_lines=self.finds_lines)
 
     def _upright(self, scaled: np.ndarray, size: Size) -> tuple[int, Pass]:
-        """The quarter turns after which the image is upright, and its pass then. Models are best at upright text."""
-        passes = {0: self._pass(scaled, size)}
-        if not self.has_layout:
-            return 0, passes[0]
-        turns, uprightness = 0, {}
-        while turns not in uprightness:
-            if turns not in passes:
-                passes[turns] = self._pass(_turned(scaled, turns), (size[1], size[0]) if turns % 2 else size)
-            votes = passes[turns].votes_for_turns()
-            uprightness[turns] = votes[0]
-            if votes.max() > votes[0] + _TURN_MARGIN:
-                turns = (turns + int(votes.argmax())) % 4
-        turns = max(uprightness, key=uprightness.__getitem__)
-        return turns, passes[turns]
+        """The quarter turns after which the image is upright, and its pass then."""
+        first = self._pass(scaled, size)
+        turns = choose_turns(scaled, first.maps, partial(compute_logits, self.network)) if self.has_layout else 0
+        if turns:
+            second = self._pass(turned(scaled, turns), (size[1], size[0]) if turns % 2 else size)
+            if uprightness(second.maps) > uprightness(first.maps):  # else only a part of it lies that way
+                return turns, second
+        return 0, first
 
     def _at_all_sizes(self, image: np.ndarray, first: Pass) -> Logits:
         """A pass at the scale that suits most words, and others for those that are far larger or smaller."""
@@ -155,11 +149,6 @@ class Predictor:
     def _pass(self, scaled: np.ndarray, size: Size, origin: tuple[int, int] = (0, 0)) -> Pass:
         maps = compute_logits(self.network, scaled)
         return Pass(maps, scaled.shape[:2], size, self.family, self.has_layout, origin)
-
-
-def _turned(image: np.ndarray, turns: int) -> np.ndarray:
-    codes = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
-    return cv2.rotate(image, codes[turns]) if turns else image
 
 
 def check_short_size(value: object, place: str) -> None:
