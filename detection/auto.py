@@ -71,7 +71,8 @@ _EVALUATIONS = 3
 #: On fewer images, a start that knows the layout is only nudged. Each counts for too much to be held out.
 _FEW_IMAGES, _FEWEST_TO_SPARE = 40, 10
 #: From such a start, with few images and with many, and from any other. Generated pages keep what it knew.
-_ADAPTING = {"data.train.short_size": PER_IMAGE, "data.train.img_size": 192, LR: 3e-4, GENERATED_PAGES: 0.25}
+_ADAPTING = {"data.train.short_size": PER_IMAGE, "data.train.img_size": 192, LR: 6e-4, GENERATED_PAGES: 0.25}
+_EPOCHS_PER_IMAGE = 0.5
 _RETRAINING = {LR: 1e-3, GENERATED_PAGES: 0.1}
 _FROM_SCRATCH = {LR: 2e-3, GENERATED_PAGES: 0.0, HOLDOUT_SHARE: USUAL_HOLDOUT}
 #: For data with no words to measure.
@@ -100,7 +101,8 @@ def fit_to(config: Config, source: Records, placement: Placement) -> Config:
     if {BACKBONE, LAST_STAGE, LAYOUT, PRETRAIN, FREEZE_STAGES} & {*auto_keys(config)}:
         config = fill_auto(config, _fit_backbone(config, placement, _are_pages(source) and images >= _FEW_IMAGES))
     if config.model.detection_head.layout is True and config.train_cfg.pretrain:
-        config = fill_auto(config, _ADAPTING if images < _FEW_IMAGES else _RETRAINING)
+        adapting = _ADAPTING | {EPOCH: max(round(_EPOCHS_PER_IMAGE * images), 2)}
+        config = fill_auto(config, adapting if images < _FEW_IMAGES else _RETRAINING)
         config = fill_auto(config, {HOLDOUT_SHARE: 0.0 if images < _FEWEST_TO_SPARE else AUTO})
     config = fill_auto(config, _FROM_SCRATCH)
     records = select_split(source, config.data, "train", config.train_cfg.seed)

@@ -27,7 +27,7 @@ def with_larger(found: Sequence[Detection], scale: float, coarser: Sequence[Dete
 def with_smaller(found: Sequence[Detection], scale: float, finer: Sequence[Detection]) -> list[Detection]:
     """What a pass at `scale` has `found`, and the words of a `finer` one that were too small for it."""
     small = [word for word in finer if text_height(word.polygon) * scale < 2 * LOWEST_TEXT]
-    return _merge(found, small, lowest=LOWEST_TEXT / scale)
+    return _merge(found, small, lowest=1.5 * LOWEST_TEXT / scale)
 
 
 def _merge(coarse: Sequence[Detection], fine: Sequence[Detection], lowest: float) -> list[Detection]:

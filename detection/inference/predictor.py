@@ -137,13 +137,13 @@ class Predictor:
         return replace(logits, looks=(*logits.looks, windows), is_limited=look.is_limited)
 
     def _well_seen(self, logits: Logits) -> list[Detection]:
-        """Smaller finds may be blots of several words, and larger ones of whole paragraphs."""
+        """The words that their passes saw at a size that can be trusted."""
         passes = [logits.main, *(window for windows in logits.looks for window in windows)]
         return [
             word
             for one in passes
             for word in one.decode(self.config)
-            if 0.75 * LOWEST_TEXT <= text_height(word.polygon) * one.scale <= HIGHEST_TEXT
+            if text_height(word.polygon) * one.scale >= LOWEST_TEXT
         ]
 
     def _pass(self, scaled: np.ndarray, size: Size, origin: tuple[int, int] = (0, 0)) -> Pass:

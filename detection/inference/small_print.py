@@ -6,21 +6,27 @@ paper or for leaves and gravel. Finding marks costs a fraction of it.
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from psenet.datasets.text_sizes import text_height
 from psenet.models.postprocess import Detection, Size
 
 #: The heights of a letter, in the network's pixels, below which it is lost, and which a second look gives it.
-_LOST_BELOW, _WELL_SEEN = 5, 9
+_LOST_BELOW, _WELL_SEEN = 6.5, 10
+#: An image that was shrunk less than to this scale has lost nothing.
+_SHRUNK = 0.7
 #: Below this height in the image's own pixels, no scale brings a letter back.
 _LEAST_HEIGHT = 7
 #: In grey levels: how far ink lies from its ground, and how little the ground itself varies.
 _INK, _PLAIN = 50, 12
 #: The ground is the median of so many samples each way, which lie so many pixels apart.
 _SAMPLES, _STEP = 11, 6
+#: A letter has at least this share of its word's height. Around lower ones, a find is a blot of several words.
+_LETTER = 0.35
 #: So many marks side by side are print. One alone may be dirt.
 _IN_A_ROW = 4
 #: Windows are made of cells of this side, in the network's pixels.
@@ -37,7 +43,7 @@ class Look(NamedTuple):
 
 def plan_look(image: np.ndarray, scale: float, found: Sequence[Detection], most_pixels: int) -> Look | None:
     """None if a pass at `scale` over the uint8 RGB `image` can have lost no print beside what it has `found`."""
-    if _LEAST_HEIGHT * scale >= _LOST_BELOW:
+    if scale > _SHRUNK:
         return None
     marks = _marks(image, _LOST_BELOW / scale, found)
     in_rows = marks[_in_rows(marks)]
@@ -47,7 +53,7 @@ def plan_look(image: np.ndarray, scale: float, found: Sequence[Detection], most_
     wanted = _WELL_SEEN / height
     windows = _windows(marks, image.shape[:2], round(_CELL / wanted))
     allowed = math.sqrt(most_pixels / sum(width * height for _, _, width, height in windows))
-    return Look(min(wanted, allowed), windows, is_limited=height * allowed < _LOST_BELOW + 1)
+    return Look(min(wanted, allowed), windows, is_limited=height * allowed < _LOST_BELOW)
 
 
 def _marks(image: np.ndarray, highest: float, found: Sequence[Detection]) -> np.ndarray:
@@ -56,29 +62,28 @@ def _marks(image: np.ndarray, highest: float, found: Sequence[Detection]) -> np.
     ground = cv2.medianBlur(np.ascontiguousarray(grey[::_STEP, ::_STEP]), _SAMPLES)
     contrast = cv2.absdiff(grey, cv2.resize(ground, grey.shape[::-1]))
     is_plain = cv2.blur((contrast[::_STEP, ::_STEP] < _PLAIN).astype(np.float32), (_SAMPLES, _SAMPLES)) > 0.5
-    explained = np.zeros(is_plain.shape, np.uint8)
+    word_heights = np.full(is_plain.shape, np.inf, np.float32)
     for word in found:
-        cv2.fillPoly(explained, [(word.polygon / _STEP).astype(np.int32)], 1)
+        cv2.fillPoly(word_heights, [(word.polygon / _STEP).astype(np.int32)], float(text_height(word.polygon)))
 
     stats = cv2.connectedComponentsWithStats((contrast > _INK).view(np.uint8))[2][1:]
     left, top, width, height, area = stats.T
     at = (top + height // 2) // _STEP, (left + width // 2) // _STEP
     is_small = (height >= _LEAST_HEIGHT) & (height < highest) & (width < 8 * height)
     is_dot = (area > 0.75 * width * height) & (2 * width > height)
-    return stats[is_small & ~is_dot & is_plain[at] & (explained[at] == 0), :4]
+    is_explained = height > _LETTER * word_heights[at]
+    return stats[is_small & ~is_dot & is_plain[at] & ~is_explained, :4]
 
 
 def _in_rows(marks: np.ndarray) -> np.ndarray:
-    """For each mark, whether others of about its height stand close beside it, or above and below it."""
-    if not len(marks):
-        return np.zeros(0, bool)
-    centres = marks[:, :2] + marks[:, 2:] // 2
-    size = 2 ** np.log2(marks[:, 3]).round()
+    """For each mark, whether several others stand close beside it, or above and below it."""
     crowded = np.zeros(len(marks), bool)
-    for shape in ((5, 1), (1, 5)):
-        cells = np.column_stack([centres // (size[:, None] * shape), size])
-        _, cell_of, counts = np.unique(cells, axis=0, return_inverse=True, return_counts=True)
-        crowded |= counts[cell_of.ravel()] >= _IN_A_ROW
+    if len(marks):
+        centres = (marks[:, :2] + marks[:, 2:] / 2) / np.median(marks[:, 3])
+        for shape, shift in product(((6, 2), (2, 6)), (0, 0.5)):
+            cells = np.floor(centres / shape + shift) @ (1, 2**20)
+            _, cell_of, counts = np.unique(cells, return_inverse=True, return_counts=True)
+            crowded |= counts[cell_of] >= _IN_A_ROW
     return crowded
 
 

@@ -7,7 +7,7 @@ from paddle.nn import functional as F
 
 from psenet.models.layout.targets import ANGLES
 
-_WEIGHT = 0.2
+_WEIGHT = 0.6
 
 
 def up_loss(up: paddle.Tensor, angles: paddle.Tensor) -> paddle.Tensor:

@@ -11,7 +11,8 @@ import pytest
 import psenet
 from psenet.commands import main
 from psenet.configs.loader import DataOptions
-from psenet.configs.loader.auto import auto_keys, value_at
+from psenet.configs.loader.auto import auto_keys, scale_of, value_at
+from psenet.datasets.generated import GeneratedPages
 from psenet.detection.auto import fit_config
 from psenet.detection.inference.loading import load_model
 from psenet.detection.inference.saved_detector import open_detector
@@ -44,6 +45,35 @@ def settled(config, placement=TWO_CORES):
 
 def fitted(folder, *overrides, placement=TWO_CORES):
     return settled(psenet.load_config("finetune", [f"data.train.path={folder}", *overrides]), placement)
+
+
+@pytest.fixture(autouse=True)
+def _eight_images_are_many(request, monkeypatch):
+    if "few" not in request.node.name.split("_"):
+        monkeypatch.setattr("psenet.detection.auto._FEW_IMAGES", 8)
+        monkeypatch.setattr("psenet.detection.auto._FEWEST_TO_SPARE", 8)
+
+
+@pytest.mark.parametrize(("images", "holdout"), [(4, 0), (10, 0.15)])
+def test_a_few_pages_keep_the_starts_network_and_scale_and_are_all_trained_on_if_under_ten(tmp_path, images, holdout):
+    config = fitted(labelled(tmp_path, images=images, words=60))
+    assert (config.model.backbone.type, config.model.detection_head.layout) == ("resnet18", True)
+    assert (config.data.train.holdout, bool(config.data.val)) == (holdout, bool(holdout))
+    assert scale_of(config, "test") == "auto"
+    assert config.data.train.generated_pages > 0
+    assert config.train_cfg.lr < fitted(tmp_path, "train_cfg.pretrain=None").train_cfg.lr
+    assert not auto_keys(config)
+
+
+def test_a_few_pages_of_lines_give_a_model_of_lines_that_resumes(tmp_path):
+    data = labelled(tmp_path / "data", length=200, images=2, words=1)
+    options = [f"data.train.path={data}", "data.batch_size=2", "data.num_workers=0", "train_cfg.dashboards=[]"]
+    assert "The labels outline lines" in train_here(tmp_path / "run", *options, config="finetune", stop_after=1)
+    assert "Changed" not in train_here(tmp_path / "run", *options, config="finetune", resume=True, stop_after=2)
+    model = load_model(tmp_path / "run")
+    assert (model.config.model.unit, model.short_size) == ("lines", "auto")
+    (page,) = psenet.Detector(tmp_path / "run").pages(GeneratedPages("val")[0].image)
+    assert len(page.lines) == len(page.words) > 0
 
 
 @pytest.mark.parametrize(
@@ -196,7 +226,7 @@ def test_a_run_of_the_first_releases_recipe_goes_on_unchanged(tmp_path):
     (tmp_path / "run" / "inputs.json").unlink()  # which that release did not write
     said = train_here(tmp_path / "run", config="finetune", resume=True, stop_after=2)
     assert "Changed" not in said
-    assert psenet.load_config(manifest(tmp_path / "run")["config"]) == psenet.load_config(old, options)
+    assert psenet.load_config(manifest(tmp_path / "run")["config"]) == psenet.load_config(old, [*options, "model.unit=words"])
     said = train_here(tmp_path / "run", "train_cfg.lr=3e-3", config="finetune", resume=True, stop_after=3)
     assert "Changed since the checkpoint: train_cfg.lr from 0.001 to 0.003." in said  # the recipe's own value
 

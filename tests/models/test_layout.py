@@ -70,7 +70,7 @@ def test_the_loss_of_up_counts_only_at_words():
     angles[..., :4] = 1  # to the right
     up = np.zeros((1, 2, 4, 4), np.float32)
     up[0, 0] = [1, 1, -5, -5]
-    right, wrong = (float(up_loss(paddle.to_tensor(maps), paddle.to_tensor(angles))) for maps in (up, -up))
+    right, wrong = (float(up_loss(paddle.to_tensor(maps), paddle.to_tensor(angles)).sum()) for maps in (up, -up))
     assert right == 0 < wrong
 
 

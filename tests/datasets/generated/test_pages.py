@@ -43,7 +43,7 @@ def test_boxes_are_valid_and_lie_in_the_image(records):
 def test_words_are_as_high_as_on_a_scanned_form(records):
     heights = [text_height(word.polygon) for record in records for word in record.instances if not word.ignore]
     assert len(heights) > 30 * len(records)
-    assert np.percentile(heights, (10, 50, 90)) == pytest.approx((9, 13, 20), abs=2.5)
+    assert np.percentile(heights, (10, 50, 90)) == pytest.approx((9, 12, 17), abs=2)
 
 
 @pytest.mark.parametrize("choose", [styles.printed, styles.typed, styles.handwritten, styles.display])

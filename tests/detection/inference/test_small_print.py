@@ -30,7 +30,7 @@ def word(*place):
 def test_windows_hold_all_the_print_and_little_else(seed):
     places = np.random.default_rng(seed).integers(0, (2200, 1780), (5, 2)).tolist()
     look = plan_look(sheet(places, *[("black", "white"), ("white", "navy")][seed % 2]), SCALE, [], PLENTY)
-    assert 0.6 < look.scale < 1.1
+    assert 0.6 < look.scale < 1.2
     assert not look.is_limited
     windows = [box(*window) for window in look.windows]
     for x, y in places:
@@ -41,8 +41,8 @@ def test_windows_hold_all_the_print_and_little_else(seed):
 
 def test_print_that_was_found_or_was_large_enough_needs_no_look():
     image = sheet([(500, 500)])
-    assert plan_look(image, SCALE, [word(495, 498, 220, 26)], PLENTY) is None
-    assert plan_look(image, 0.6, [], PLENTY) is None
+    assert plan_look(image, SCALE, [word(495, 498, 220, 24)], PLENTY) is None
+    assert plan_look(image, 0.8, [], PLENTY) is None
 
 
 def test_dust_and_texture_need_none():
