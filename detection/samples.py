@@ -16,10 +16,10 @@ from psenet.datasets.sources.with_generated import with_generated
 from psenet.datasets.text_sizes import text_height
 from psenet.datasets.transforms import augment, prepare, recycle_image_memory
 from psenet.detection.inference.auto_scale import choose_scale
+from psenet.detection.layout_targets import as_lines, draw_layout
 from psenet.errors import DataError
 from psenet.models import layout
 from psenet.models.families import family_of
-from psenet.models.layout.targets import as_lines, draw_layout
 
 #: If this many fail in a row, nearly all do.
 _MAX_REPLACEMENTS = 30

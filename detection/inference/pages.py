@@ -74,12 +74,13 @@ class Page:
 
     def crop(self, found: Detection) -> np.ndarray:
         """A word or a line as uint8 (height, width, 3) RGB: upright, straightened, and with a small margin."""
-        polygon = self._unsquashed(found)
+        polygon, margin = self._unsquashed(found), _CROP_MARGIN
         if found.up is None:
             strip = fit_strip(polygon, *self._slant_and_text_height)
         else:
             strip = stand_strip(polygon, found.up + _PAGE_WEIGHT * self._up, self._slant_and_text_height[0])
-        return unroll(self.image, strip, _CROP_MARGIN, self._picture.pixel_aspect)
+            margin *= min(strip.length / max(strip.height, 1), 1)  # a column is as high as many characters
+        return unroll(self.image, strip, margin, self._picture.pixel_aspect)
 
     def with_text(self, words: Sequence[str], lines: Sequence[str]) -> "Page":
         """The same page, where each of its words and lines has its text."""

@@ -14,7 +14,7 @@ import numpy as np
 from psenet.configs.schema import Config, TestConfig
 from psenet.datasets.text_sizes import text_height
 from psenet.detection.inference.auto_scale import HIGHEST_TEXT, LOWEST_TEXT, choose_scale, first_scale
-from psenet.detection.inference.logits import Logits, Pass
+from psenet.detection.inference.logits import Logits, Pass, is_plain_paper
 from psenet.detection.inference.small_print import plan_look
 from psenet.detection.inference.turning import choose_turns, turned, uprightness
 from psenet.errors import ConfigError
@@ -148,7 +148,8 @@ class Predictor:
 
     def _pass(self, scaled: np.ndarray, size: Size, origin: tuple[int, int] = (0, 0)) -> Pass:
         maps = compute_logits(self.network, scaled)
-        return Pass(maps, scaled.shape[:2], size, self.family, self.has_layout, origin)
+        is_on_paper = self.has_layout and is_plain_paper(scaled)  # other models' thresholds were tuned without it
+        return Pass(maps, scaled.shape[:2], size, self.family, self.has_layout, origin, is_on_paper)
 
 
 def check_short_size(value: object, place: str) -> None:

@@ -81,7 +81,7 @@ def unroll(image: np.ndarray, strip: Strip, margin: float, pixel_aspect: float =
 
     The strip lies in the image as it would be with square pixels. Beyond the image, its border is repeated.
     """
-    spare = round(margin * min(strip.height, 4 * strip.length))  # a column is as high as many characters
+    spare = round(margin * strip.height)
     along = np.arange(-spare, round(strip.length) + spare + 1)
     across = np.arange(-spare, round(strip.height) + spare + 1) - strip.height / 2
     pieces = []

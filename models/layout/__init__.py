@@ -11,6 +11,8 @@ MAPS = 4
 LINES, UP = slice(-4, -2), slice(-2, None)
 #: What the targets take for each pixel, after the family's.
 TARGET_BYTES = 2
+#: In the second of those, a whole turn is this many steps, counted from 1.
+ANGLES = 252
 
 
 def has_own_maps(config: ModelConfig) -> bool:

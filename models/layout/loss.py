@@ -5,7 +5,7 @@ import math
 import paddle
 from paddle.nn import functional as F
 
-from psenet.models.layout.targets import ANGLES
+from psenet.models.layout import ANGLES
 
 _WEIGHT = 0.6
 

@@ -13,8 +13,9 @@ def test_any_recipe_takes_the_other_family_and_keeps_its_backbone_data_and_sched
     family, head = ("DBNet", "DBHead") if recipe.model.type == "PSENet" else ("PSENet", "PSENet_Head")
     config = psenet.load_config(name, {"model.type": family})
     assert config.model.detection_head.type == head
-    for kept in (lambda c: c.model.backbone, lambda c: c.train_cfg, lambda c: c.data.train.img_size, auto_keys):
+    for kept in (lambda c: c.model.backbone, lambda c: c.train_cfg, lambda c: c.data.train.img_size):
         assert kept(config) == kept(recipe)
+    assert auto_keys(config) == [key for key in auto_keys(recipe) if key != "model.detection_head.layout"]
     assert psenet.load_config(to_plain(config)) == config
 
 

@@ -226,7 +226,9 @@ def test_a_run_of_the_first_releases_recipe_goes_on_unchanged(tmp_path):
     (tmp_path / "run" / "inputs.json").unlink()  # which that release did not write
     said = train_here(tmp_path / "run", config="finetune", resume=True, stop_after=2)
     assert "Changed" not in said
-    assert psenet.load_config(manifest(tmp_path / "run")["config"]) == psenet.load_config(old, [*options, "model.unit=words"])
+    assert psenet.load_config(manifest(tmp_path / "run")["config"]) == psenet.load_config(
+        old, [*options, "model.unit=words"]
+    )
     said = train_here(tmp_path / "run", "train_cfg.lr=3e-3", config="finetune", resume=True, stop_after=3)
     assert "Changed since the checkpoint: train_cfg.lr from 0.001 to 0.003." in said  # the recipe's own value
 

@@ -10,9 +10,8 @@ import pytest
 from psenet.configs.schema import BackboneConfig, HeadConfig, ModelConfig, TrainData
 from psenet.datasets.records import Instance, Record
 from psenet.detection.samples import make_sample
-from psenet.models.layout import labels
+from psenet.models.layout import ANGLES, labels
 from psenet.models.layout.loss import up_loss
-from psenet.models.layout.targets import ANGLES
 from psenet.models.pse import PSE
 from tests.blots import box
 

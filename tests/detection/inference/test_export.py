@@ -104,7 +104,7 @@ def test_the_manifests_settings_are_the_ones_in_force(model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda content: content.update(format_version=2), "format_version is 2.*Upgrade psenet"),
+        (lambda content: content.update(format_version=3), "format_version is 3.*Upgrade psenet"),
         (lambda content: content.pop("postprocess"), "'postprocess' is missing"),
         (lambda content: content.update(config=[]), "not the JSON that psenet writes"),
         (lambda content: content["preprocess"].update(channels="BGR"), "preprocess.channels is 'BGR'"),

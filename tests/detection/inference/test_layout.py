@@ -81,3 +81,14 @@ def test_rules_join_along_a_sideways_page_too():
     words = [Detection(box(top, left, height, width), 1.0) for left, top, width, height in ROWS]
     lines = find_lines(words, (288, 192))
     assert sorted([words.index(word) for word in line.words] for line in lines) == [[0, 1], [2], [3, 4]]
+
+
+def test_a_doubtful_word_is_kept_on_plain_paper_and_not_in_a_photograph():
+    def doubtful(inputs):
+        maps = np.full((1, 6, *inputs.shape[2:]), -9, np.float32)
+        maps[0, :2, 20:36, 20:32] = 1.2  # a probability of 0.77
+        return maps
+
+    predictor = Predictor(doubtful, "native", CONFIG, has_layout=True)
+    paper, photograph = np.full((64, 64, 3), 240, np.uint8), np.random.default_rng(0).integers(0, 256, (64, 64, 3))
+    assert (len(predictor(paper)), len(predictor(photograph.astype(np.uint8)))) == (1, 0)

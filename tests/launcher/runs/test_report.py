@@ -172,7 +172,7 @@ def test_a_long_run_makes_a_small_page(tmp_path, report):
     ("name", "content", "fault"),
     [
         ("review.json", '{"format_version": 1, "worst": 3}', "review.json is damaged"),
-        ("review.json", '{"format_version": 2}', "takes a newer psenet"),
+        ("review.json", '{"format_version": 3}', "takes a newer psenet"),
         ("checkpoint.json", "{", "checkpoint.json is damaged"),
     ],
 )

@@ -9,11 +9,9 @@ import cv2
 import numpy as np
 
 from psenet.datasets.transforms import Crop
-from psenet.models.layout import labels
+from psenet.models.layout import ANGLES, labels
 from psenet.models.pse.targets import draw_targets
 
-#: A whole turn is this many steps, counted from 1.
-ANGLES = 252
 #: A word's ratio would leave a long line a thread, which breaks.
 _KERNEL_SCALE = 0.6
 
