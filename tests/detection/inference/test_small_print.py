@@ -69,3 +69,8 @@ def test_small_words_replace_a_blot_and_join_a_heading_but_its_pieces_do_not():
 def test_a_huge_word_replaces_its_pieces_and_a_coarse_pass_adds_nothing_else():
     huge, pieces, usual = word(0, 0, 900, 200), [word(10, 20, 120, 150), word(300, 20, 120, 150)], word(0, 300, 90, 30)
     assert with_larger([*pieces, usual], 1.0, [huge, word(0, 295, 200, 45)]) == [huge, usual]
+
+
+def test_two_good_lines_are_not_replaced_by_the_blot_that_a_coarse_pass_makes_of_them():
+    lines = [word(0, 0, 600, 50), word(0, 48, 300, 50)]
+    assert with_larger(lines, 1.0, [word(0, 0, 600, 90)]) == lines
