@@ -73,8 +73,8 @@ _FEW_IMAGES, _FEWEST_TO_SPARE = 40, 10
 #: From such a start, with few images and with many, and from any other. Generated pages keep what it knew.
 _ADAPTING = {"data.train.short_size": PER_IMAGE, "data.train.img_size": 192, LR: 6e-4, GENERATED_PAGES: 0.25}
 _EPOCHS_PER_IMAGE = 0.5
-_RETRAINING = {LR: 1e-3, GENERATED_PAGES: 0.1}
-_FROM_SCRATCH = {LR: 2e-3, GENERATED_PAGES: 0.0, HOLDOUT_SHARE: USUAL_HOLDOUT}
+_RETRAINING = {GENERATED_PAGES: 0.1}
+_USUAL = {LR: 2e-3, GENERATED_PAGES: 0.0, HOLDOUT_SHARE: USUAL_HOLDOUT}
 #: For data with no words to measure.
 _UNFITTED = {"data.train.short_size": 736, "data.train.img_size": 256, EPOCH: 20, EVAL_EVERY: 4}
 
@@ -104,7 +104,7 @@ def fit_to(config: Config, source: Records, placement: Placement) -> Config:
         adapting = _ADAPTING | {EPOCH: max(round(_EPOCHS_PER_IMAGE * images), 2)}
         config = fill_auto(config, adapting if images < _FEW_IMAGES else _RETRAINING)
         config = fill_auto(config, {HOLDOUT_SHARE: 0.0 if images < _FEWEST_TO_SPARE else AUTO})
-    config = fill_auto(config, _FROM_SCRATCH)
+    config = fill_auto(config, _USUAL)
     records = select_split(source, config.data, "train", config.train_cfg.seed)
     return fit_sizes(config, with_generated(records, config.data.train), placement)
 
