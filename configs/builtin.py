@@ -1,4 +1,4 @@
-"""The model in the package: `ic15_cpu`, trained on with generated pages and signs, and with the layout's maps."""
+"""Most of the model in the package: `ic15_cpu`, trained on with generated pages and with the layout's maps."""
 
 _base_ = "ic15_cpu.py"
 model = dict(backbone=dict(pretrained=False), detection_head=dict(layout=True))
