@@ -42,7 +42,7 @@ def builtin():
 def stopped(tmp_path_factory):
     """Before its first validation."""
     folder = tmp_path_factory.mktemp("stopped")
-    train_here(folder, *FROM_BUILTIN, TUNE, VAL.replace("val", "test"), stop_after=1)
+    train_here(folder, *FROM_BUILTIN, TUNE, "data.test={type: GeneratedText, length: 2}", stop_after=1)
     return folder
 
 
