@@ -32,23 +32,25 @@ def find_lines(
         return []
     square = np.array([1, pixel_aspect])
     lines = _by_rules(words, size, square) if shapes is None else _within(shapes, words)
-    level = levelling(reading_angle(lines, square))
-    return [lines[index] for index in order_lines(boxes_of([line.polygon * square @ level for line in lines]))]
+    return [lines[index] for index in order_lines(_level_boxes(lines, square))]
 
 
 def as_rows(lines: Sequence[Line], pixel_aspect: float = 1.0) -> list[list[Line]]:
     """Groups lines that are in reading order. Those of a row stand side by side, as the cells of a table do."""
-    square = np.array([1, pixel_aspect])
-    level = levelling(reading_angle(lines, square))
     rows: list[list[Line]] = []
     before = np.array([0, -np.inf, 0, -np.inf])
-    for line, box in zip(lines, boxes_of([line.polygon * square @ level for line in lines]), strict=True):
+    for line, box in zip(lines, _level_boxes(lines, np.array([1, pixel_aspect])), strict=True):
         shared = min(box[3], before[3]) - max(box[1], before[1])
         if not rows or box[0] < before[0] or shared <= min(box[3] - box[1], before[3] - before[1]) / 3:
             rows.append([])
         rows[-1].append(line)
         before = box
     return rows
+
+
+def _level_boxes(lines: Sequence[Line], square: np.ndarray) -> np.ndarray:
+    level = levelling(reading_angle(lines, square))
+    return boxes_of([line.polygon * square @ level for line in lines])
 
 
 def _by_rules(words: Sequence[Detection], size: Size, square: np.ndarray) -> list[Line]:

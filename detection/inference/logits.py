@@ -77,6 +77,7 @@ class Logits:
     is_limited: bool = False
     #: Whether the model was trained on lines, and not on words.
     finds_lines: bool = False
+    _decoded: dict[TestConfig, list[Detection]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def image_size(self) -> Size:
@@ -85,7 +86,9 @@ class Logits:
 
     def decode(self, config: TestConfig) -> list[Detection]:
         """In reading order, and in whole pixels as result files have them, so what is scored is what is shipped."""
-        return in_reading_order(self._merged(config, lines=False))
+        if config not in self._decoded:
+            self._decoded[config] = in_reading_order(self._merged(config, lines=False))
+        return self._decoded[config]
 
     @property
     def knows_lines(self) -> bool:
