@@ -113,10 +113,9 @@ class HoldsFile:
 
 
 def is_being_fingerprinted():
-    """The parent reads some items before any rank starts, to tell data sets apart."""
-    return any(
-        frame.f_code.co_name in ("_sample", "digest_of_sample") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    """The parent reads some items before any rank starts, to check them and to tell data sets apart."""
+    readers = ("_sample", "digest_of_sample", "unit_of")
+    return any(frame.f_code.co_name in readers for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 class Misbehaves:
