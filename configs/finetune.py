@@ -8,7 +8,7 @@ model = dict(
         num_classes=2,
         stride=2,
         layout="auto",
-        loss_text=dict(loss_weight=0.5),
+        loss_text=dict(loss_weight=0.5, presence_weight=0.12),
         loss_kernel=dict(loss_weight=0.5, gap_weight=0.2),
     ),
 )
@@ -39,4 +39,4 @@ train_cfg = dict(
     eval_every="auto",
     tune_thresholds=True,
 )
-test_cfg = dict(score_seeds=True, min_score=0.7, min_area=8)
+test_cfg = dict(score_inside=True, min_score=0.9, min_area=8)

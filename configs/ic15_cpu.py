@@ -1,7 +1,10 @@
 """ICDAR 2015 from ImageNet weights, in under an hour on two cores: `psenet train ic15_cpu --nprocs 2`."""
 
 _base_ = "finetune.py"
-model = dict(backbone=dict(type="resnet18", last_stage="thin"), detection_head=dict(layout=False))
+model = dict(
+    backbone=dict(type="resnet18", last_stage="thin"),
+    detection_head=dict(layout=False, loss_text=dict(presence_weight=0)),
+)
 data = dict(
     train=dict(
         type="PSENET_IC15",
@@ -21,3 +24,4 @@ data = dict(
     test=dict(type="PSENET_IC15"),
 )
 train_cfg = dict(epoch=29, lr=2e-3, pretrain=None, freeze_stages=2, eval_every=29)
+test_cfg = dict(score_inside=False, score_seeds=True, min_score=0.7)

@@ -173,7 +173,9 @@ def random_view(
     # Only what lies in the image can be aimed at.
     visible = [word for word in instances if _touches(word.polygon, size)]
     legible = [word for word in visible if not word.ignore]
-    if legible and rng.random() < config.word_crops:
+    if config.random_crops and rng.random() < config.random_crops:
+        low, high = np.zeros(2), slack
+    elif legible and rng.random() < config.word_crops:
         points = legible[rng.integers(len(legible))].polygon
         low, high = _corners_around(transform(points.clip(0, size), affine), crop, slack)
     elif visible and rng.random() < AIMED_CROPS:

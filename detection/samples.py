@@ -1,6 +1,5 @@
 """The training split as a data set of augmented samples."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from psenet.datasets.sources.skipping import blame_record
 from psenet.datasets.sources.with_generated import with_generated
 from psenet.datasets.text_sizes import text_height
 from psenet.datasets.transforms import augment, prepare, recycle_image_memory
-from psenet.detection.inference.auto_scale import choose_scale
+from psenet.detection.inference.auto_scale import scale_for_labels
 from psenet.detection.layout_targets import as_lines, draw_layout
 from psenet.errors import DataError
 from psenet.models import layout
@@ -40,12 +39,11 @@ def make_sample(
 
 
 def short_size_for(record: Record, setting: int | str) -> int:
-    """With `per_image`, the one that `auto` would choose if the network found just the labelled words."""
+    """With `per_image`, about the one that `auto` would choose."""
     if isinstance(setting, int):
         return setting
-    size = record.image.shape[:2]
     heights = np.array([text_height(word.polygon) for word in record.instances if not word.ignore])
-    return max(round(min(size) * choose_scale(size, math.inf, lambda scale: heights)), 1)
+    return max(round(min(record.image.shape[:2]) * scale_for_labels(record.image, heights)), 1)
 
 
 class TrainingSamples:

@@ -48,19 +48,14 @@ def grid_around(present: Thresholds) -> list[Thresholds]:
 def score_at(
     settings: Sequence[Thresholds], logits: Logits, instances: Sequence[Instance], config: TestConfig
 ) -> list[Counts]:
-    """One image's counts at each setting, exactly as if it had been decoded with that.
-
-    `min_score` only filters detections. The other key changes their shapes, so each value needs a decoding.
-    """
-    unfiltered = {setting.value: setting._replace(min_score=0) for setting in settings}
-    decoded = {value: logits.decode(replace(config, **setting.by_key)) for value, setting in unfiltered.items()}
+    """One image's counts at each setting, as if these logits had been decoded with that."""
     known: dict[tuple[bytes, ...], Counts] = {}  # most settings keep the same polygons as some other
     counts = []
     for setting in settings:
-        kept = [found for found in decoded[setting.value] if found.score >= setting.min_score]
+        kept = logits.merged(replace(config, **setting.by_key))
         key = tuple(found.polygon.tobytes() for found in kept)
         if key not in known:
-            # Matching is greedy, so the order counts, and the dropped detections had a say in it.
+            # Matching is greedy, so the order counts.
             known[key] = score_image([found.polygon for found in in_reading_order(kept)], instances, config.protocol)
         counts.append(known[key])
     return counts

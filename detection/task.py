@@ -253,7 +253,7 @@ class TextDetection(Task):
         thresholds = float(test.min_score), float(test.min_area), test.kernel_num, test.bbox_type
         # The fingerprint of a user's class knows only its length.
         terms = f"{of_records} {val.short_size} {thresholds}{val.arguments or ''}{self._open('val').revision()}"
-        for key in ("protocol", "pixel_score", "unclip_ratio", "seed_score", "score_seeds"):
+        for key in ("protocol", "pixel_score", "unclip_ratio", "seed_score", "score_seeds", "score_inside"):
             # A default goes unsaid, so that the scores of runs without the key still compare.
             if getattr(test, key) != getattr(TestConfig, key):
                 terms += f" {getattr(test, key)}"

@@ -44,6 +44,7 @@ _FOR_PAGES = {
     "data.train.holdout": 0.15,
     "train_cfg.lr": 2e-3,
     "model.detection_head.layout": False,
+    "model.detection_head.loss_text.presence_weight": 0,
     "data.test.type": "PSENET_IC15",
 }
 #: The recipes for a CPU have the share of one of two ranks.

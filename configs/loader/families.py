@@ -20,6 +20,7 @@ _OWN_KEYS = {
     "PSENet": (
         *(_HEAD + field.name for field in fields(HeadConfig) if field.name not in (*_SHARED_HEAD, *_DB_HEAD)),
         *("data.train.kernel_num", "test_cfg.kernel_num", "test_cfg.seed_score", "test_cfg.score_seeds"),
+        "test_cfg.score_inside",
     ),
     "DBNet": (
         *(_HEAD + name for name in _DB_HEAD),

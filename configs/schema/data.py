@@ -141,7 +141,9 @@ class TrainData(Augmentation, Section):
     quarter_turns: Fraction = 0.0
     #: The share of samples whose gamma and contrast change, and sometimes the order or the sign of their channels.
     recolour: Fraction = 0.0
-    #: The share of crops placed around one word that is not ignored. The rest are placed as in the original.
+    #: The share of crops that lie anywhere, and so show what is far from all text.
+    random_crops: Fraction = 0.0
+    #: Of the others, the share placed around one word that is not ignored. The rest are placed as in the original.
     word_crops: Fraction = 0.0
     #: Images with many words appear several times an epoch.
     weigh_by_words: bool = False

@@ -65,6 +65,8 @@ class NeckConfig:
 class TextLossConfig:
     type: Literal["DiceLoss"] = "DiceLoss"
     loss_weight: NonNegative = 0.7
+    #: Of a cross-entropy on whether there is text at all, in which each word counts alike.
+    presence_weight: NonNegative = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +151,8 @@ class TestConfig:
     seed_score: _Threshold = 0.5
     #: PSENet's: multiply a word's score by the mean probability of its seed, which is low where words are in doubt.
     score_seeds: bool = False
+    #: PSENet's: average the text's probability over a word's seed only, so that a small word's edges do not lower it.
+    score_inside: bool = False
     #: DBNet's: the probability above which a pixel is part of a kernel, and how far kernels grow.
     pixel_score: _Threshold = 0.3
     unclip_ratio: NonNegative = 1.5

@@ -1,6 +1,7 @@
 """Hangs signs in a picture: a few words each, straight or on an arc, on a board or painted on what is there."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from psenet.datasets.generated.sheet import SIDE, Sheet
 from psenet.datasets.generated.views import Points
 from psenet.datasets.records import Instance
 
-#: Shares of the signs: in Latin letters, on an arc, and of those in square characters, in a column.
-_LATIN, _CURVED, _COLUMNS = 0.55, 0.1, 0.2
+#: Shares of the signs: in Latin letters, on an arc, and of those in square characters, in a column, and spread out.
+_LATIN, _CURVED, _COLUMNS, _SPREAD = 0.55, 0.1, 0.2, 0.15
 _LINES_OF_A_SIGN = 3
 #: Along the top of a curved word, and as many along its bottom.
 _ARC_POINTS = 5
@@ -56,6 +57,8 @@ def _sign(rng: Random) -> _Sign:
     wall = Sheet(rng, 0, 0, scripts.choose(rng, _LATIN))
     height = 9.5 * 5.5 ** rng.random() if wall.has_squares else 7.5 * 6.2 ** rng.random()
     style = styles.handwritten(rng, height) if rng.random() < 0.05 and height < 25 else styles.display(rng, height)
+    if wall.has_squares and rng.random() < _SPREAD:
+        style = replace(style, tracking=rng.uniform(0.1, 0.4))
     is_column = wall.has_squares and rng.random() < _COLUMNS
     is_curved = rng.random() < _CURVED and height > 10 and not is_column
     lines = 1 if is_curved or height > 34 else rng.choice((1, 1, 2, 2, 3) if height < 20 else (1, 2))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from psenet.detection.inference import ink
 from psenet.models.postprocess import Size
 
 #: The heights of the words that a model finds well, and the best of them, in the network's pixels.
@@ -13,6 +14,9 @@ LOWEST_TEXT, BEST_TEXT, HIGHEST_TEXT = 12, 24, 60
 FIRST_PIXELS = 1_350_000
 #: How far the first pass enlarges a small image, and how far any other does.
 FIRST_ZOOM, _MAX_ZOOM = 1.5, 3
+#: On a printed page, it gives the smaller letters this size, if that saves so much. Words then have about this height.
+_LETTER_SIZE, _LEAST_SAVING, _WORD_HEIGHT = 12, 1.1, 22
+_WORDS_OF_A_PAGE = 15
 #: A first pass of up to this many costs so little that words within the range are brought to the best height too.
 _CHEAP_PIXELS = FIRST_PIXELS / 2
 #: A smaller change of scale is not worth a pass.
@@ -27,12 +31,27 @@ def first_scale(size: Size) -> float:
     return min(FIRST_ZOOM, math.sqrt(FIRST_PIXELS / math.prod(size)))
 
 
-def choose_scale(size: Size, largest: float, heights_at: Callable[[float], np.ndarray]) -> float:
-    """One of the scales that `heights_at` was asked for, up to `largest`.
+def fit_to_print(image: np.ndarray) -> float:
+    """What the first pass's scale is multiplied by, for an `image` at that scale. Large print needs fewer pixels."""
+    size = ink.letter_size(image)
+    return _LETTER_SIZE / size if size and size > _LETTER_SIZE * _LEAST_SAVING else 1
+
+
+def scale_for_labels(image: np.ndarray, heights: np.ndarray) -> float:
+    """About the scale that the image would get if the network found just the words of these `heights`."""
+    size = image.shape[:2]
+    first = first_scale(size)
+    if len(heights) >= _WORDS_OF_A_PAGE and ink.is_plain_paper(image):
+        first = min(first, _WORD_HEIGHT / max(float(np.median(heights)), 1))
+    return choose_scale(size, first, math.inf, lambda scale: heights)
+
+
+def choose_scale(size: Size, first: float, largest: float, heights_at: Callable[[float], np.ndarray]) -> float:
+    """One of the scales that `heights_at` was asked for, from `first` on, and up to `largest`.
 
     That runs the network at a scale, and returns the heights of the words that it finds, in the image's own pixels.
     """
-    scale = first = first_scale(size)
+    scale = first
     if not (heights := heights_at(first)).size:
         near = min(first * _NEAR, 1, largest)  # only what shrinking has lost can come back
         for scale in (first * _FAR, *[near] * (near >= first * _LEAST_CHANGE)):
@@ -41,7 +60,7 @@ def choose_scale(size: Size, largest: float, heights_at: Callable[[float], np.nd
                 break
         else:
             return first
-    is_cheap = math.prod(size) * first**2 <= _CHEAP_PIXELS
+    is_cheap = math.prod(size) * first_scale(size) ** 2 <= _CHEAP_PIXELS
     for _ in range(_CORRECTIONS):
         if _in_range(heights * scale) and not (is_cheap and scale == first):
             break

@@ -13,17 +13,6 @@ from psenet.models.families import Family
 from psenet.models.postprocess import Detection, Size
 from psenet.models.pse import PSE
 
-#: Scores on plain paper are raised to this power. In a photograph, a doubtful find is mostly a grille or a window.
-#: On paper it is mostly a short word whose outline is in doubt, and would be lost at a photograph's threshold.
-_POWER_ON_PAPER = 0.6
-#: An image is of plain paper if this share of it lies within so many grey levels of its median.
-_PAPER_SHARE, _PAPER_LEVELS = 0.6, 20
-
-
-def is_plain_paper(image: np.ndarray) -> bool:
-    green = image[::4, ::4, 1]
-    return bool(np.mean(np.abs(green - np.median(green)) <= _PAPER_LEVELS) >= _PAPER_SHARE)
-
 
 @dataclass(frozen=True, eq=False)
 class Pass:
@@ -38,29 +27,25 @@ class Pass:
     has_layout: bool = False
     #: The x and y of the window in the image.
     origin: tuple[int, int] = (0, 0)
-    is_on_paper: bool = False
     _decoded: dict[tuple[TestConfig, bool], list[Detection]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def scale(self) -> float:
-        return self.input_size[0] / self.size[0]
+        return max(self.input_size) / max(self.size)
 
     def decode(self, config: TestConfig, lines: bool = False) -> list[Detection]:
         """What the model finds, or the `lines` of its layout. Choosing the scale has decoded most passes already."""
-        if (config, lines) not in self._decoded:
-            maps, settings = (self.maps[layout.LINES], replace(config, kernel_num=2)) if lines else (self.maps, config)
-            settings = replace(settings, min_score=config.min_score ** (1 / self._power))
+        unfiltered = replace(config, min_score=0)
+        if (unfiltered, lines) not in self._decoded:
+            maps = self.maps[layout.LINES] if lines else self.maps
+            settings = replace(unfiltered, kernel_num=2) if lines else unfiltered
             found = self.family.decode(maps, self.input_size, self.size, settings)
-            self._decoded[config, lines] = list(map(self._in_image, found))
-        return self._decoded[config, lines]
-
-    @property
-    def _power(self) -> float:
-        return _POWER_ON_PAPER if self.is_on_paper else 1
+            self._decoded[unfiltered, lines] = list(map(self._in_image, found))
+        return [found for found in self._decoded[unfiltered, lines] if found.score >= config.min_score]
 
     def _in_image(self, found: Detection) -> Detection:
         up = _mean_within(found.polygon, self.maps[layout.UP], self.size) if self.has_layout else None
-        return Detection(np.rint(found.polygon) + np.array(self.origin, np.float32), found.score**self._power, up=up)
+        return Detection(np.rint(found.polygon) + np.array(self.origin, np.float32), found.score, up=up)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +72,7 @@ class Logits:
     def decode(self, config: TestConfig) -> list[Detection]:
         """In reading order, and in whole pixels as result files have them, so what is scored is what is shipped."""
         if config not in self._decoded:
-            self._decoded[config] = in_reading_order(self._merged(config, lines=False))
+            self._decoded[config] = in_reading_order(self.merged(config))
         return self._decoded[config]
 
     @property
@@ -96,9 +81,10 @@ class Logits:
 
     def learnt_lines(self, config: TestConfig) -> list[Detection]:
         """In no order, from a model that `knows_lines`."""
-        return self._merged(config, lines=not self.finds_lines)
+        return self.merged(config, lines=not self.finds_lines)
 
-    def _merged(self, config: TestConfig, lines: bool) -> list[Detection]:
+    def merged(self, config: TestConfig, lines: bool = False) -> list[Detection]:
+        """What all the passes find, in no order."""
         found, scale = self.main.decode(config, lines), self.main.scale
         if self.coarser:
             found = with_larger(found, scale, self.coarser.decode(config, lines))

@@ -13,8 +13,8 @@ import numpy as np
 
 from psenet.configs.schema import Config, TestConfig
 from psenet.datasets.text_sizes import text_height
-from psenet.detection.inference.auto_scale import HIGHEST_TEXT, LOWEST_TEXT, choose_scale, first_scale
-from psenet.detection.inference.logits import Logits, Pass, is_plain_paper
+from psenet.detection.inference.auto_scale import HIGHEST_TEXT, LOWEST_TEXT, choose_scale, first_scale, fit_to_print
+from psenet.detection.inference.logits import Logits, Pass
 from psenet.detection.inference.small_print import plan_look
 from psenet.detection.inference.turning import choose_turns, turned, uprightness
 from psenet.errors import ConfigError
@@ -111,7 +111,7 @@ class Predictor:
     def _at_all_sizes(self, image: np.ndarray, first: Pass) -> Logits:
         """A pass at the scale that suits most words, and others for those that are far larger or smaller."""
         size = image.shape[:2]
-        passes = {first_scale(size): first}
+        passes = {first.scale: first}
 
         def pass_at(scale: float) -> Pass:
             if scale not in passes:
@@ -121,13 +121,13 @@ class Predictor:
         def heights_at(scale: float) -> np.ndarray:
             return np.array([text_height(word.polygon) for word in pass_at(scale).decode(self.config)])
 
-        scale = choose_scale(size, math.sqrt(_MAX_PIXELS / math.prod(size)), heights_at)
+        scale = choose_scale(size, first.scale, math.sqrt(_MAX_PIXELS / math.prod(size)), heights_at)
         logits = Logits(passes[scale])
         if min(size) * scale > 2 * HIGHEST_TEXT:
             logits = replace(logits, coarser=pass_at(scale * _COARSE))
-        if scale < first_scale(size):
+        if scale < first.scale:
             logits = replace(logits, looks=((first,),))
-        look = plan_look(image, max(scale, first_scale(size)), self._well_seen(logits), _MAX_PIXELS)
+        look = plan_look(image, max(scale, first.scale), self._well_seen(logits), _MAX_PIXELS)
         if look is None:
             return logits
         windows = tuple(
@@ -147,9 +147,7 @@ class Predictor:
         ]
 
     def _pass(self, scaled: np.ndarray, size: Size, origin: tuple[int, int] = (0, 0)) -> Pass:
-        maps = compute_logits(self.network, scaled)
-        is_on_paper = self.has_layout and is_plain_paper(scaled)  # other models' thresholds were tuned without it
-        return Pass(maps, scaled.shape[:2], size, self.family, self.has_layout, origin, is_on_paper)
+        return Pass(compute_logits(self.network, scaled), scaled.shape[:2], size, self.family, self.has_layout, origin)
 
 
 def check_short_size(value: object, place: str) -> None:
@@ -163,7 +161,10 @@ def rescale(image: np.ndarray, short_size: ShortSize) -> np.ndarray:
     """Resize a uint8 (height, width, 3) image for the network. Both sides become multiples of the logits' stride."""
     height, width = image.shape[:2]
     if short_size == "auto":
-        return _resize(image, first_scale((height, width)))
+        scale = first_scale((height, width))
+        scaled = _resize(image, scale)
+        factor = fit_to_print(scaled)
+        return scaled if factor == 1 else _resize(image, scale * factor)
     short, long = sorted((height, width))
     zoom = 1.0 if short_size == "native" else min(_MAX_ZOOM, max(1.0, _MAX_ASPECT * short_size / long))
     scale = min(zoom, math.sqrt(_MAX_PIXELS / (short * long)))

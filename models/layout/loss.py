@@ -7,7 +7,7 @@ from paddle.nn import functional as F
 
 from psenet.models.layout import ANGLES
 
-_WEIGHT = 0.6
+_WEIGHT = 0.35
 
 
 def up_loss(up: paddle.Tensor, angles: paddle.Tensor) -> paddle.Tensor:

@@ -30,14 +30,17 @@ def db_map(logits: paddle.Tensor, size: paddle.Tensor, config: TestConfig) -> pa
     text, kernel = _above(text_logits, 0), sigmoid(kernel_logits)
     words = _without_specks(F.avg_pool2d(text * _above(kernel, config.seed_score), _CELL), config.min_area / _CELL**2)
     least = min(config.seed_score, 0.5)
-    if config.score_seeds:
+    overall, inside = sigmoid(text_logits) * text, kernel if config.score_seeds else text
+    if config.score_inside:
+        overall, inside = text, inside * overall
+    if config.score_seeds or config.score_inside:
         scored = text * _above(kernel, least)
         shares = F.avg_pool2d(scored, _CELL)
         if config.seed_score > least:
             words = _grown(words, _above(shares, 0.4), _RIM, 1)
-        words = _evened(F.avg_pool2d(scored * kernel, _CELL), words) / _evened(shares, words).clip(min=0.1)
-    words = _grown(words, F.max_pool2d(text, _CELL), _REACH, least)
-    return sigmoid(text_logits) * text * F.interpolate(words, size, mode="nearest")
+        words = _evened(F.avg_pool2d(scored * inside, _CELL), words) / _evened(shares, words).clip(min=0.1)
+    words = _grown(words, F.max_pool2d(text, _CELL), _REACH, least / 2)
+    return overall * F.interpolate(words, size, mode="nearest")
 
 
 def _resize(maps: paddle.Tensor, size: paddle.Tensor) -> paddle.Tensor:

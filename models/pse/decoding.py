@@ -20,9 +20,10 @@ def decode(logits: np.ndarray, input_size: Size, image_size: Size, config: TestC
     maps = np.asarray(logits[: config.kernel_num], np.float32)
     seed_logit = math.log(config.seed_score / (1 - config.seed_score))
     instances = expand(maps, input_size, config.min_area, seed_logit)
-    scores = mean_probabilities(instances.labels, instances.text_logits)
+    in_kernel = instances.seed_logits > min(seed_logit, 0)
+    scored = in_kernel if config.score_inside else slice(None)
+    scores = mean_probabilities(instances.labels[scored], instances.text_logits[scored])
     if config.score_seeds:
-        in_kernel = instances.seed_logits > min(seed_logit, 0)
         scores *= mean_probabilities(instances.labels[in_kernel], instances.seed_logits[in_kernel])
     return trace(instances, scores, input_size, image_size, config)
 

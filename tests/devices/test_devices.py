@@ -104,7 +104,11 @@ DB = ["model.type=DBNet", "model.detection_head={in_channels: 16, loss_probabili
     [
         (
             "CountingDetector",
-            {"overrides": ["model.detection_head.loss_kernel.gap_weight=0.2"]},
+            {
+                "overrides": [
+                    f"model.detection_head.{key}_weight=0.2" for key in ("loss_kernel.gap", "loss_text.presence")
+                ]
+            },
             ("-o", "train_cfg.accumulate=3", "train_cfg.ema=0.9", "train_cfg.sync_bn=True", "train_cfg.clip_grad=0.01"),
             0,
         ),

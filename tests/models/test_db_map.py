@@ -46,7 +46,12 @@ def bounds(points):
 @pytest.mark.parametrize("stride", [2, 4])
 @pytest.mark.parametrize("maps", [2, 3, 7])
 @pytest.mark.parametrize(
-    "seeds", [{}, *({"score_seeds": True, "seed_score": score} for score in (0.2, 0.5, 0.7))], ids=str
+    "seeds",
+    [
+        *({}, {"score_inside": True}, {"score_inside": True, "score_seeds": True}),
+        *({"score_seeds": True, "seed_score": score} for score in (0.2, 0.5, 0.7)),
+    ],
+    ids=str,
 )
 def test_each_piece_of_the_map_is_one_of_our_words_with_its_score(stride, maps, seeds):
     logits = touching_words(np.random.default_rng([stride, maps]), stride, maps)

@@ -6,6 +6,7 @@ import pytest
 from psenet.configs.schema import HeadConfig
 from psenet.configs.schema.model import KernelLossConfig, TextLossConfig
 from psenet.models.pse.loss import dense, pse_loss, sparse
+from psenet.models.pse.loss.presence import presence_loss
 
 FORMS = pytest.mark.parametrize("form", [dense, sparse], ids=["dense", "sparse"])
 
@@ -148,3 +149,36 @@ def test_the_gap_weight_adds_to_the_kernels_loss():
     logits, masks = paddle.zeros([1, 2, 16, 40]), pack(two_words(14))
     plain, weighted = (pse_loss(logits, masks, HeadConfig(loss_kernel=KernelLossConfig(gap_weight=w))) for w in (0, 3))
     assert (weighted.kernels - plain.kernels).item() == pytest.approx(3 * np.log(2) * 140 / 1740, rel=1e-4)
+
+
+def presence_slopes(planes):
+    """Of the text map at stride 2, where it says nothing."""
+    logits = paddle.to_tensor(np.zeros((1, 2, 32, 96), np.float32), stop_gradient=False)
+    presence_loss(logits, pack(planes[None])).sum().backward()
+    assert not logits.grad[:, 1].numpy().any()
+    return logits.grad[0, 0].numpy()
+
+
+def test_presence_counts_a_lone_digit_like_a_piece_of_a_heading_and_leaves_edges_alone():
+    planes = np.zeros((3, 64, 192), bool)
+    planes[0] = planes[1, 20:34, 10:18] = planes[2, 24:30, 12:16] = True
+    planes[1, 10:50, 100:132] = planes[2, 24:36, 110:122] = True
+    slopes = presence_slopes(planes)
+    digit, heading = slopes[12:15, 6:8], slopes[12:18, 55:61]
+    assert digit.sum() == pytest.approx(heading.sum())
+    assert digit.max() < 0 < slopes[0, 0]
+    assert not slopes[3:12, 48:68].any()
+
+
+def test_presence_teaches_from_a_crop_without_text_but_not_from_what_is_ignored():
+    planes = np.zeros((3, 64, 192), bool)
+    planes[0, :, :96] = True
+    slopes = presence_slopes(planes)
+    assert (slopes[:, :48] > 0).all()
+    assert not slopes[:, 48:].any()
+
+
+def test_the_presence_weight_adds_to_the_texts_loss():
+    logits, masks = paddle.zeros([1, 2, 16, 40]), pack(two_words(14))
+    plain, weighted = (pse_loss(logits, masks, HeadConfig(loss_text=TextLossConfig(presence_weight=w))) for w in (0, 3))
+    assert (weighted.text - plain.text).item() == pytest.approx(3 * presence_loss(logits, masks).item(), rel=1e-4)

@@ -104,3 +104,14 @@ def test_scoring_seeds_ranks_a_doubtful_word_lower():
     )
     assert plain[0] == pytest.approx(plain[1], abs=0.01)
     assert sorted(scored) == pytest.approx([plain[0] / (1 + np.exp(-0.5)), plain[1]], abs=0.02)
+
+
+def test_scoring_inside_leaves_out_a_words_soft_edge():
+    logits = np.full((2, *SIZE), -6, np.float32)
+    logits[0, 10:20, 10:18], logits[:, 12:18, 12:16] = 0.5, 4
+    (whole,), (inside,) = (
+        decode(logits, SIZE, SIZE, TestConfig(kernel_num=2, min_score=0, score_inside=flag)) for flag in (False, True)
+    )
+    assert whole.score < 0.75
+    assert inside.score == pytest.approx(1 / (1 + np.exp(-4)))
+    np.testing.assert_array_equal(inside.polygon, whole.polygon)

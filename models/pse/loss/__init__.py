@@ -13,6 +13,7 @@ import paddle
 
 from psenet.configs.schema import HeadConfig
 from psenet.models.pse.loss import dense, sparse
+from psenet.models.pse.loss.presence import presence_loss
 
 
 class Losses(NamedTuple):
@@ -32,12 +33,10 @@ def pse_loss(logits: paddle.Tensor, masks: paddle.Tensor, config: HeadConfig) ->
     form = sparse if sparse.applies(logits, masks) else dense
     logits = logits.astype("float32")
     dice, iou = form.dice_and_iou(logits, masks)
+    text = dice[:, 0] * config.loss_text.loss_weight
+    if config.loss_text.presence_weight:
+        text = text + presence_loss(logits, masks) * config.loss_text.presence_weight
     kernels = dice[:, 1:].mean(axis=1) * config.loss_kernel.loss_weight
     if config.loss_kernel.gap_weight:
         kernels = kernels + form.gap_loss(logits, masks) * config.loss_kernel.gap_weight
-    return Losses(
-        text=dice[:, 0] * config.loss_text.loss_weight,
-        kernels=kernels,
-        iou_text=iou[:, 0],
-        iou_kernel=iou[:, 1],
-    )
+    return Losses(text, kernels, iou_text=iou[:, 0], iou_kernel=iou[:, 1])

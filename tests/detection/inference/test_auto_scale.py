@@ -17,7 +17,7 @@ def passes(size, heights):
         tried.append(scale)
         return heights[(heights * scale >= 7) & (heights * scale <= 90)]
 
-    return tried, choose_scale(size, 10, heights_at)
+    return tried, choose_scale(size, first_scale(size), 10, heights_at)
 
 
 @pytest.mark.parametrize(
