@@ -102,10 +102,9 @@ def test_word_crops_put_the_word_anywhere_in_the_crop():
 
 def test_random_crops_lie_anywhere_whatever_the_words():
     word = box(600, 300, 40, 20)
-    corners = np.array([-view[:, 2] for view in views([Instance(word)], word_crops=1.0, random_crops=0.5)])
-    is_far = (np.abs(corners - word[0]) > 128).any(axis=1)
-    assert 0.35 < is_far.mean() < 0.6
-    assert (np.ptp(corners, axis=0) > (1000, 500)).all()
+    seen = np.array([transform(word, view)[0] for view in views([Instance(word)], word_crops=1.0, random_crops=0.5)])
+    assert 0.35 < (np.abs(seen - 64) > 65).any(axis=1).mean() < 0.6
+    assert (np.ptp(seen, axis=0) > (1000, 500)).all()
 
 
 def test_five_crops_in_eight_aim_at_text():
