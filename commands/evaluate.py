@@ -112,6 +112,8 @@ def _evaluate_detector(arguments: argparse.Namespace, model: "Model") -> None:
     if arguments.text:
         _check_texts(records)
     notify(f"Evaluating {model.name} on {records.describe()}, by {config.protocol}, with {present}.")
+    if not arguments.lines and model.config.model.detection_head.layout is True:
+        _mention_lines(model, records)
     tally = _tally(evaluation, records, _result_path(arguments, split, config.result_path))
 
     report: dict[str, Any] = tally.counts.summary()
@@ -133,6 +135,13 @@ def _evaluate_detector(arguments: argparse.Namespace, model: "Model") -> None:
     if store_in:
         write_thresholds(store_in, model.checksum, best.by_key, records.describe())
         notify(f"Stored {best} in {as_addressed(store_in)}. Every command now uses them with these weights.")
+
+
+def _mention_lines(model: "Model", records: "Records") -> None:
+    from psenet.detection.units import unit_of
+
+    if model.config.model.unit == "words" and unit_of(records) == "lines":
+        notify("These labels outline lines, but the model's words are scored. To score its lines, add --lines.")
 
 
 def _check_texts(records: "Records") -> None:

@@ -92,8 +92,12 @@ def run(arguments: argparse.Namespace) -> None:
             continue
         for output in outputs:
             output.add(result)
-        if arguments.json or not folders:
-            show(json.dumps(result.to_json()) if arguments.json else _as_text(result, predictor.finds_lines))
+        if arguments.json:
+            show(json.dumps(result.to_json()))
+        elif not folders:
+            show(
+                result.page.text or "" if recogniser and len(sources) == 1 else _as_text(result, predictor.finds_lines)
+            )
         if result.page.is_incomplete:
             notify(f"{one_line(source)}: {TOO_SMALL}")
         done.append(source)

@@ -40,6 +40,7 @@ from psenet.detection.task import TextDetection
 from psenet.detection.units import unit_of
 from psenet.errors import InputError
 from psenet.launcher.engine.task import model_shapes
+from psenet.launcher.runs.checkpoint import Arrays
 from psenet.launcher.runs.stores import Need, store_at
 from psenet.launcher.runtime.placement import Placement
 from psenet.models.families import family_of
@@ -101,9 +102,10 @@ def fit_to(config: Config, source: Records, placement: Placement) -> Config:
     if {BACKBONE, LAST_STAGE, LAYOUT, PRETRAIN, FREEZE_STAGES} & {*auto_keys(config)}:
         config = fill_auto(config, _fit_backbone(config, placement, _are_pages(source) and images >= _FEW_IMAGES))
     if config.model.detection_head.layout is True and config.train_cfg.pretrain:
-        adapting = _ADAPTING | {EPOCH: max(round(_EPOCHS_PER_IMAGE * images), 2)}
-        config = fill_auto(config, adapting if images < _FEW_IMAGES else _RETRAINING)
-        config = fill_auto(config, {HOLDOUT_SHARE: 0.0 if images < _FEWEST_TO_SPARE else AUTO})
+        if images < _FEW_IMAGES and _starts_whole(config):
+            config = fill_auto(config, _ADAPTING | {EPOCH: max(round(_EPOCHS_PER_IMAGE * images), 2)})
+            config = fill_auto(config, {HOLDOUT_SHARE: 0.0 if images < _FEWEST_TO_SPARE else AUTO})
+        config = fill_auto(config, _RETRAINING)
     config = fill_auto(config, _USUAL)
     records = select_split(source, config.data, "train", config.train_cfg.seed)
     return fit_sizes(config, with_generated(records, config.data.train), placement)
@@ -171,7 +173,6 @@ def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str
     """A CPU gets a light one. Only our own layers that start from one set of trained weights are frozen."""
     backbone = config.model.backbone
     pretrain = None if config.train_cfg.pretrain == AUTO else config.train_cfg.pretrain
-    weights = {}
     shape = {BACKBONE: "resnet18", LAST_STAGE: "full"}
     if placement.accelerator.is_host and backbone.type.startswith(("resnet", AUTO)):
         shape = {BACKBONE: "resnet10" if pages else "resnet18", LAST_STAGE: "thin"}
@@ -182,9 +183,7 @@ def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str
                 FREEZE_STAGES: _FROZEN_STAGES,
                 LAYOUT: has_layout(builtin.read_builtin().weights),
             }
-    with contextlib.suppress(InputError):  # reported when they are loaded
-        if pretrain:
-            weights = open_detector(store_at(Path(pretrain).expanduser()).fetch(Need.MODEL)).weights
+    weights = _weights_of(pretrain) if pretrain else {}
     if weights:
         shape = {BACKBONE: small_resnet_of(weights), LAST_STAGE: last_stage_of(weights)}
         shapes = model_shapes(TextDetection(fill_auto(config, {**shape, FREEZE_STAGES: 0}))).items()
@@ -194,6 +193,19 @@ def _fit_backbone(config: Config, placement: Placement, pages: bool) -> dict[str
         trained = bool(backbone.pretrained) and backbone.stem == "classic"  # most ImageNet weights have no deep stem
     frozen = _FROZEN_STAGES if trained and not backbone.is_custom else 0
     return {**shape, PRETRAIN: pretrain, FREEZE_STAGES: frozen, LAYOUT: has_layout(weights)}
+
+
+def _weights_of(pretrain: str) -> Arrays:
+    with contextlib.suppress(InputError):  # reported when they are loaded
+        return open_detector(store_at(Path(pretrain).expanduser()).fetch(Need.MODEL)).weights
+    return {}
+
+
+def _starts_whole(config: Config) -> bool:
+    """A layer that starts fresh needs more than a nudge."""
+    weights = _weights_of(str(config.train_cfg.pretrain))
+    shapes = model_shapes(TextDetection(config))
+    return all(key in weights and weights[key].shape == shape for key, shape in shapes.items())
 
 
 def _is_part_of_builtin(backbone: BackboneConfig) -> bool:

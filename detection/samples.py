@@ -54,7 +54,10 @@ class TrainingSamples:
 
     def __init__(self, config: Config, read: Reader | None = None) -> None:
         data, options = replace(config.data, train=prepare(config.data.train)), config.train_cfg
-        self._records = with_generated(open_split(data, "train", options.seed, read), data.train)
+        own = open_split(data, "train", options.seed, read)
+        self._records = with_generated(own, data.train)
+        #: The user's records come first. Generated ones neither replace a bad one nor make bad ones seem few.
+        self._own = len(own)
         self._config = data.train
         self._model = config.model
         self._seed = options.seed
@@ -82,13 +85,13 @@ class TrainingSamples:
             except DataError as error:
                 raise DataError(f"{error} {way_out('data.train')}") from error
         skipped: list[tuple[int, str, int]] = []
-        for index in (draw.record, *draw.replacements(self._seed, len(self._records), _MAX_REPLACEMENTS)):
+        for index in (draw.record, *draw.replacements(self._seed, self._own, _MAX_REPLACEMENTS)):
             try:
                 return self._records[index], skipped
             except Exception as error:
-                skipped.append((index, blame_record(self._records.name(index), error), len(self)))
+                skipped.append((index, blame_record(self._records.name(index), error), self._own))
         bad = {index for index, _, _ in skipped}
-        raise DataError(giving_up("data.train", len(bad), len(self), skipped[0][1], reads=len(skipped)))
+        raise DataError(giving_up("data.train", len(bad), self._own, skipped[0][1], reads=len(skipped)))
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from psenet.datasets.text_sizes import text_height
 from psenet.models.layout.labels import neighbours
 from psenet.system.outages import raise_if_cut_off
 
-#: How many images are looked at.
-_SAMPLE = 20
+#: How many images are looked at, and how many labels of each.
+_SAMPLE, _LABELS = 20, 500
 #: Labels of lines have a space in at least this share of their texts. Those of words have one now and then.
 _SPACED = 0.2
-#: Where texts do not tell: lines are mostly this many times as long as high, and few stand close behind another.
-_LONG, _JOINED = 4.5, 0.15
+#: Where texts do not tell: a fifth of lines are this many times as long as high, and few follow another closely.
+_LONG, _JOINED = 6, 0.15
 
 
 def unit_of(records: Records) -> Literal["words", "lines"]:
@@ -22,7 +22,9 @@ def unit_of(records: Records) -> Literal["words", "lines"]:
     images: list[list[Instance]] = []
     for index in indices[:: -(-len(indices) // _SAMPLE) or 1].tolist():
         try:
-            images.append([label for label in records.instances(index) if not label.ignore and len(label.polygon) > 2])
+            images.append(
+                [label for label in records.instances(index)[:_LABELS] if not label.ignore and len(label.polygon) > 2]
+            )
         except Exception as error:  # checking reports bad records, and a user's class may raise anything
             raise_if_cut_off(error)
     labels = [label for image in images for label in image]
@@ -36,4 +38,4 @@ def unit_of(records: Records) -> Literal["words", "lines"]:
     if 1 - groups / len(labels) >= _JOINED:
         return "words"
     lengths = [np.ptp(label.polygon, axis=0).max() / max(text_height(label.polygon), 1) for label in labels]
-    return "lines" if np.median(lengths) >= _LONG else "words"
+    return "lines" if np.percentile(lengths, 80) >= _LONG else "words"

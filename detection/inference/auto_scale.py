@@ -14,9 +14,10 @@ LOWEST_TEXT, BEST_TEXT, HIGHEST_TEXT = 12, 24, 60
 FIRST_PIXELS = 1_350_000
 #: How far the first pass enlarges a small image, and how far any other does.
 FIRST_ZOOM, _MAX_ZOOM = 1.5, 3
-#: On a printed page, it gives the smaller letters this size, if that saves so much. Words then have about this height.
-_LETTER_SIZE, _LEAST_SAVING, _WORD_HEIGHT = 12, 1.1, 22
-_WORDS_OF_A_PAGE = 15
+#: On a printed page, it is made smaller until the letters have these sizes, if that takes a factor under the second.
+_LETTERS, _WORTH_SHRINKING = ink.LetterSizes(usual=12, smallest=7), 0.9
+#: A page has at least so many labels, and they then have about this height.
+_WORDS_OF_A_PAGE, _WORD_HEIGHT = 15, 22
 #: A first pass of up to this many costs so little that words within the range are brought to the best height too.
 _CHEAP_PIXELS = FIRST_PIXELS / 2
 #: A smaller change of scale is not worth a pass.
@@ -33,8 +34,11 @@ def first_scale(size: Size) -> float:
 
 def fit_to_print(image: np.ndarray) -> float:
     """What the first pass's scale is multiplied by, for an `image` at that scale. Large print needs fewer pixels."""
-    size = ink.letter_size(image)
-    return _LETTER_SIZE / size if size and size > _LETTER_SIZE * _LEAST_SAVING else 1
+    letters = ink.measure_letters(image)
+    if letters is None:
+        return 1
+    factor = max(_LETTERS.usual / letters.usual, _LETTERS.smallest / letters.smallest)
+    return factor if factor < _WORTH_SHRINKING else 1
 
 
 def scale_for_labels(image: np.ndarray, heights: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from psenet.models.preprocess import GRID, IMAGENET_MEAN, IMAGENET_STD
 from psenet.system import files
 from psenet.system.user_code import as_data
 
-#: In version 2 the layout's maps follow the kernels. An export without them stays one that version 1's readers can run.
+#: In version 2 the layout's maps may follow the kernels, and the settings have further keys.
 FORMAT_VERSION = 2
 MANIFEST = "export.json"
 ONNX_GRAPH, PADDLE_GRAPH, PADDLE_2_GRAPH = "model.onnx", "model.json", "model.pdmodel"
@@ -52,7 +52,7 @@ def write_manifest(folder: Path, format: str, config: Config, short_size: int | 
     plain = shipped_config(config, short_size)
     decoding = {key: plain["test_cfg"].pop(key) for key in _DECODING if key in plain["test_cfg"]}
     content = {
-        "format_version": FORMAT_VERSION if config.model.detection_head.layout is True else 1,
+        "format_version": FORMAT_VERSION,
         "psenet_version": psenet.__version__,
         "format": format,
         "files": {name: files.checksum(folder / name) for name in names},

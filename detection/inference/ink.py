@@ -1,6 +1,8 @@
 """Marks like letters on a plain ground. Finding them takes a fraction of the time of a pass of the network."""
 
+import math
 from itertools import product
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -15,6 +17,19 @@ _SAMPLES, STEP = 11, 6
 _IN_A_ROW = 4
 #: The size of a page's print is told by at least so many marks, of at least this many pixels.
 _FEWEST_MARKS, _LEAST_SIZE = 50, 4
+#: A small mark within so many letters' sizes of a letter is its punctuation, or a piece of it.
+_NEAR = 1.2
+#: Any other may be a lone character, if it has so many pixels.
+_LEAST_ALONE = 6
+
+
+class LetterSizes(NamedTuple):
+    """Their longer sides in pixels, which are the same at any quarter turn."""
+
+    #: Three quarters of the letters are larger.
+    usual: float
+    #: Of a footnote or a lone digit, if there is one.
+    smallest: float
 
 
 def is_plain_paper(image: np.ndarray) -> bool:
@@ -53,10 +68,18 @@ def in_rows(marks: np.ndarray) -> np.ndarray:
     return marks[crowded]
 
 
-def letter_size(image: np.ndarray) -> float | None:
-    """The longer side of the smaller letters on a page, at any quarter turn. None if the image is no printed page."""
+def measure_letters(image: np.ndarray) -> LetterSizes | None:
+    """None if the image is no printed page."""
     if not is_plain_paper(image):
         return None
     marks = find_marks(image)
-    sizes = in_rows(marks[marks[:, 2:].max(axis=1) >= _LEAST_SIZE])[:, 2:].max(axis=1)
-    return float(np.percentile(sizes, 25)) if len(sizes) >= _FEWEST_MARKS else None
+    sizes = marks[:, 2:].max(axis=1)
+    printed = in_rows(marks[sizes >= _LEAST_SIZE])
+    if len(printed) < _FEWEST_MARKS:
+        return None
+    usual = float(np.percentile(printed[:, 2:].max(axis=1), 25))
+    is_near_print = np.zeros(image[::STEP, ::STEP].shape[:2], np.uint8)
+    is_near_print[cells_of(marks[sizes >= usual])] = 1
+    is_near_print = cv2.dilate(is_near_print, np.ones((3, 3), np.uint8), iterations=math.ceil(_NEAR * usual / STEP))
+    apart = sizes[(is_near_print[cells_of(marks)] == 0) & (marks[:, 2:].min(axis=1) > 1) & (sizes >= _LEAST_ALONE)]
+    return LetterSizes(usual, float(apart.min(initial=usual)))

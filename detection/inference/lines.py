@@ -41,7 +41,8 @@ def as_rows(lines: Sequence[Line], pixel_aspect: float = 1.0) -> list[list[Line]
     before = np.array([0, -np.inf, 0, -np.inf])
     for line, box in zip(lines, _level_boxes(lines, np.array([1, pixel_aspect])), strict=True):
         shared = min(box[3], before[3]) - max(box[1], before[1])
-        if not rows or box[0] < before[0] or shared <= min(box[3] - box[1], before[3] - before[1]) / 3:
+        height = min(box[3] - box[1], before[3] - before[1])
+        if not rows or box[0] < before[2] - height or shared <= height / 3:
             rows.append([])
         rows[-1].append(line)
         before = box

@@ -135,8 +135,12 @@ def _without_auto(config: Config, trained: dict[str, Any] | None, weights: Array
     With a `short_size` that stays `auto`, the model picks a scale for each image.
     """
     own = load_detector_config(trained) if trained and (auto_keys(config) or config.model.unit == AUTO) else None
+    only_lines = has_layout(weights) and "det_head.conv2.weight" not in weights
+    if only_lines and config.model.unit == "words":
+        raise ConfigError(
+            "model.unit is 'words', but this model has only the maps of lines. Drop the key, or train with it."
+        )
     if config.model.unit == AUTO:
-        only_lines = has_layout(weights) and "det_head.conv2.weight" not in weights
         config = with_value(config, UNIT, own.model.unit if own else "lines" if only_lines else AUTO)
     if own:
         return fill_auto_from(config, own)

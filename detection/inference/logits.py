@@ -13,6 +13,9 @@ from psenet.models.families import Family
 from psenet.models.postprocess import Detection, Size
 from psenet.models.pse import PSE
 
+#: A find within so many of the network's pixels of a window's edge may go on beyond it.
+_EDGE = 12
+
 
 @dataclass(frozen=True, eq=False)
 class Pass:
@@ -89,9 +92,19 @@ class Logits:
         if self.coarser:
             found = with_larger(found, scale, self.coarser.decode(config, lines))
         for windows in self.looks:
-            found = with_smaller(found, scale, [one for window in windows for one in window.decode(config, lines)])
+            finer = [one for window in windows for one in window.decode(config, lines) if not self._is_cut(one, window)]
+            found = with_smaller(found, scale, finer)
             scale = windows[0].scale
         return list(map(self._turned_back, found)) if self.turns else found
+
+    def _is_cut(self, found: Detection, window: Pass) -> bool:
+        """Whether it reaches an edge of the window that lies inside the image. Then it is a piece of something."""
+        start = np.array(window.origin)
+        end = start + window.size[::-1]
+        reach = _EDGE / window.scale
+        at_start = (start > 0) & (found.polygon.min(axis=0) < start + reach)
+        at_end = (end < self.main.size[::-1]) & (found.polygon.max(axis=0) > end - reach)
+        return bool((at_start | at_end).any())
 
     def _turned_back(self, found: Detection) -> Detection:
         polygon, up = found.polygon, found.up

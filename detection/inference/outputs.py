@@ -235,9 +235,10 @@ class Crops(Output):
             for number, found in enumerate(prediction.detections, 1):
                 name = fitted_name(self._names[prediction.source], f"_{number:04d}.png")
                 (self._folder / name).write_bytes(encode_png(prediction.page.crop(found)))
-                rows.append(json.dumps({"crop": name} | prediction.place() | detection_to_json(found)) + "\n")
+                row = {"crop": name} | prediction.place() | detection_to_json(found)
+                rows.append(json.dumps(row, ensure_ascii=False) + "\n")
             with index.open("ab") as file:
-                file.write("".join(rows).encode())
+                file.write("".join(rows).encode(errors="backslashreplace"))  # a file's name may not be text
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -19,6 +19,8 @@ from psenet.models.postprocess import Detection
 _CROP_MARGIN = 0.1
 #: How much the page's direction counts beside a word's own. It decides where the word is in doubt, as `0` or `X` is.
 _PAGE_WEIGHT = 0.3
+#: Words are often on their sides, but seldom upside down. One must point so clearly to the page's bottom to count so.
+_SURELY_INVERTED = 0.9
 TOO_SMALL = (
     "some print is too small to be found, since a closer look at all of it would take more than 40 million pixels. "
     "Cut the image into parts."
@@ -78,7 +80,7 @@ class Page:
         if found.up is None:
             strip = fit_strip(polygon, *self._slant_and_text_height)
         else:
-            strip = stand_strip(polygon, found.up + _PAGE_WEIGHT * self._up, self._slant_and_text_height[0])
+            strip = stand_strip(polygon, self._likely_up(found.up), self._slant_and_text_height[0])
             margin *= min(strip.length / max(strip.height, 1), 1)  # a column is as high as many characters
         return unroll(self.image, strip, margin, self._picture.pixel_aspect)
 
@@ -100,6 +102,10 @@ class Page:
     @cached_property
     def _up(self) -> np.ndarray:
         return -levelling(upright_angle(self.words, self._slant_and_text_height[0]))[:, 1]
+
+    def _likely_up(self, own: np.ndarray) -> np.ndarray:
+        against = -float(own @ self._up)
+        return own + self._up * (_PAGE_WEIGHT + (against if 0 < against < _SURELY_INVERTED else 0))
 
     def _unsquashed(self, found: Detection) -> np.ndarray:
         return ((found.polygon + 0.5) * (1, self._picture.pixel_aspect) - 0.5).astype(np.float32)

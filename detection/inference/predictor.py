@@ -18,6 +18,7 @@ from psenet.detection.inference.logits import Logits, Pass
 from psenet.detection.inference.small_print import plan_look
 from psenet.detection.inference.turning import choose_turns, turned, uprightness
 from psenet.errors import ConfigError
+from psenet.models import layout
 from psenet.models.families import Family, family_of
 from psenet.models.postprocess import Detection, Size
 from psenet.models.preprocess import GRID, resize_for_test, to_input
@@ -63,6 +64,8 @@ class Predictor:
         """For a `network` that was built from `config.model`."""
         model = config.model
         has_layout = model.detection_head.layout is True
+        if not layout.has_own_maps(model):  # a graph of words, which is told to find lines, still has those
+            network = partial(_layout_alone, network)
         return Predictor(network, short_size, config.test_cfg, family_of(model), has_layout, model.unit == "lines")
 
     def __call__(self, image: np.ndarray) -> list[Detection]:
@@ -72,16 +75,12 @@ class Predictor:
     def logits(self, image: np.ndarray) -> Logits:
         return self._run(*self._prepare(image))
 
-    def many(self, images: Iterable[np.ndarray]) -> Iterator[list[Detection]]:
-        """Like `map(self, images)`, but the next image is read and the last decoded while the network runs.
+    def each(self, images: Iterable[np.ndarray], finish: Callable[[Logits], T]) -> Generator[T, None, None]:
+        """`finish` of each image's logits. The next image is read, and the last finished, while the network runs.
 
         A second thread advances `images`, at most two past the result that is due, so pass a generator that
-        reads files. An error is raised in its image's turn, after the results of those before it.
+        reads files. A third calls `finish`, in the images' order. An error is raised in its image's turn.
         """
-        return self.each(images, lambda logits: logits.decode(self.config))
-
-    def each(self, images: Iterable[np.ndarray], finish: Callable[[Logits], T]) -> Generator[T, None, None]:
-        """`many`, with `finish` in place of decoding. One thread calls it, in the images' order."""
         with ThreadPoolExecutor(1, "reader") as reader, ThreadPoolExecutor(1, "decoder") as decoder:
             yield from _one_behind(
                 decoder.submit(finish, self._run(scaled, image))
@@ -148,6 +147,10 @@ class Predictor:
 
     def _pass(self, scaled: np.ndarray, size: Size, origin: tuple[int, int] = (0, 0)) -> Pass:
         return Pass(compute_logits(self.network, scaled), scaled.shape[:2], size, self.family, self.has_layout, origin)
+
+
+def _layout_alone(network: Network, inputs: np.ndarray) -> np.ndarray:
+    return network(inputs)[:, -layout.MAPS :]
 
 
 def check_short_size(value: object, place: str) -> None:

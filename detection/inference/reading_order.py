@@ -29,7 +29,10 @@ def reading_angle(detections: Sequence[Detection], pixel: ArrayLike = (1, 1)) ->
     level = levelling(angle)
     left, top, right, bottom = boxes_of([polygon @ level for polygon in polygons]).T
     width, height = right - left, bottom - top
-    runs_down = np.sum(height > _TALL * width) > np.sum(width > _WIDE * height)
+    is_tall = height > _TALL * width
+    if not is_tall.all():  # a 1 is as thin as a column, but no higher than its neighbours
+        is_tall &= height > _WIDE * np.median(height[~is_tall])
+    runs_down = np.sum(is_tall) > np.sum(width > _WIDE * height)
     return angle + math.pi / 2 if runs_down else angle
 
 

@@ -13,15 +13,14 @@ import numpy as np
 
 from psenet.datasets.text_sizes import text_height
 from psenet.detection.inference import ink
-from psenet.detection.inference.auto_scale import first_scale
 from psenet.models.postprocess import Detection, Size
 
 #: The heights of a letter, in the network's pixels, below which it is lost, and which a second look gives it.
 _LOST_BELOW, _WELL_SEEN = 6.5, 10
-#: Below this height in the image's own pixels, no scale brings a letter back, unless the image is small.
+#: An image that was shrunk less than to this scale has lost nothing.
+_SHRUNK = 0.7
+#: Below this height in the image's own pixels, no scale brings a letter back.
 _LEAST_HEIGHT = 7
-#: A pass that loses no letters of over this many times the least height needs no second look.
-_LEAST_LOSS = 1.33
 #: A letter has at least this share of its word's height. Around lower ones, a find is a blot of several words.
 _LETTER = 0.35
 #: Windows are made of cells of this side, in the network's pixels.
@@ -38,10 +37,9 @@ class Look(NamedTuple):
 
 def plan_look(image: np.ndarray, scale: float, found: Sequence[Detection], most_pixels: int) -> Look | None:
     """None if a pass at `scale` over the uint8 RGB `image` can have lost no print beside what it has `found`."""
-    lowest, highest = min(_LEAST_HEIGHT, _LOST_BELOW / first_scale(image.shape[:2])), _LOST_BELOW / scale
-    if highest < _LEAST_LOSS * lowest:
+    if scale > _SHRUNK:
         return None
-    marks = _lost_marks(image, lowest, highest, found)
+    marks = _lost_marks(image, _LOST_BELOW / scale, found)
     in_rows = ink.in_rows(marks)
     if not len(in_rows):
         return None
@@ -52,15 +50,15 @@ def plan_look(image: np.ndarray, scale: float, found: Sequence[Detection], most_
     return Look(min(wanted, allowed), windows, is_limited=height * allowed < _LOST_BELOW)
 
 
-def _lost_marks(image: np.ndarray, lowest: float, highest: float, found: Sequence[Detection]) -> np.ndarray:
-    """Those of such heights that are no letters of the words that were `found`."""
+def _lost_marks(image: np.ndarray, highest: float, found: Sequence[Detection]) -> np.ndarray:
+    """The small ones that are no letters of the words that were `found`."""
     word_heights = np.full(image[:: ink.STEP, :: ink.STEP].shape[:2], np.inf, np.float32)
     for word in found:
         cv2.fillPoly(word_heights, [(word.polygon / ink.STEP).astype(np.int32)], float(text_height(word.polygon)))
     marks = ink.find_marks(image)
     heights = marks[:, 3]
     is_explained = heights > _LETTER * word_heights[ink.cells_of(marks)]
-    return marks[(heights >= lowest) & (heights < highest) & ~is_explained]
+    return marks[(heights >= _LEAST_HEIGHT) & (heights < highest) & ~is_explained]
 
 
 def _windows(marks: np.ndarray, size: Size, cell: int) -> list[tuple[int, int, int, int]]:

@@ -11,7 +11,12 @@ from psenet.launcher.runs.report.history import Run, Subject
 class DetectorSubject(Subject):
     metric = "hmean"
     noun = "Images"
-    names = (("loss_kernel", "kernels"), ("iou_text", "Text IoU"), ("iou_kernel", "Kernel IoU"))
+    names = (
+        ("loss_kernel", "kernels"),
+        ("loss_up", "directions"),
+        ("iou_text", "Text IoU"),
+        ("iou_kernel", "Kernel IoU"),
+    )
     details = (("P", "precision"), ("R", "recall"))
     has_test = True
 

@@ -13,11 +13,13 @@ from psenet.commands import main
 from psenet.configs.loader import DataOptions
 from psenet.configs.loader.auto import auto_keys, scale_of, value_at
 from psenet.datasets.generated import GeneratedPages
+from psenet.datasets.loading.order import Draw
 from psenet.detection.auto import fit_config
 from psenet.detection.inference.loading import load_model
 from psenet.detection.inference.saved_detector import open_detector
+from psenet.detection.samples import TrainingSamples
 from psenet.detection.task import TextDetection
-from psenet.errors import DataError
+from psenet.errors import ConfigError, DataError
 from psenet.launcher.engine.task import model_shapes
 from psenet.launcher.runs.checkpoint import save_arrays
 from psenet.launcher.runtime.placement import Placement
@@ -65,6 +67,21 @@ def test_a_few_pages_keep_the_starts_network_and_scale_and_are_all_trained_on_if
     assert not auto_keys(config)
 
 
+def test_a_few_pages_get_a_whole_run_if_the_head_starts_fresh(tmp_path):
+    config = fitted(labelled(tmp_path, words=60), "model.detection_head.stride=4")
+    assert config.train_cfg.lr == fitted(tmp_path, "train_cfg.pretrain=None").train_cfg.lr
+    assert config.data.val
+
+
+def test_generated_pages_do_not_stand_in_for_images_that_are_all_bad(tmp_path):
+    config = fitted(labelled(tmp_path), "data.train.on_error=skip", "data.train.generated_pages=0.5")
+    samples = TrainingSamples(config)
+    for image in tmp_path.glob("*.jpg"):
+        image.write_bytes(b"no image")
+    with pytest.raises(DataError, match=r"data\.train"):
+        samples[Draw(record=0, epoch=0, slot=0)]
+
+
 def test_a_few_pages_of_lines_give_a_model_of_lines_that_resumes(tmp_path):
     data = labelled(tmp_path / "data", length=200, images=2, words=1)
     options = [f"data.train.path={data}", "data.batch_size=2", "data.num_workers=0", "train_cfg.dashboards=[]"]
@@ -74,6 +91,8 @@ def test_a_few_pages_of_lines_give_a_model_of_lines_that_resumes(tmp_path):
     assert (model.config.model.unit, model.short_size) == ("lines", "auto")
     (page,) = psenet.Detector(tmp_path / "run").pages(GeneratedPages("val")[0].image)
     assert len(page.lines) == len(page.words) > 0
+    with pytest.raises(ConfigError, match="only the maps of lines"):
+        load_model(tmp_path / "run", overrides=["model.unit=words"])
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,8 @@ def test_the_run_tells_before_and_after_and_what_evidence_it_lacks(finished, cap
         assert json.loads(capsys.readouterr().out)["hmean"] == hmean > 0.3
     assert f"hmean {validations[0]['start_hmean']:.4f}" in said.partition("before training")[2]
     assert read_runs([run])[0].best_scores()[-1]["hmean"] == read_best(run).value == validations[0]["start_hmean"]
+    assert main(["report", str(run)]) == 0
+    assert "keeps the model that it started from" in (run / "report.html").read_text(encoding="utf-8")
     assert "already finished" in train_here(run, config=None, resume=run)
 
 

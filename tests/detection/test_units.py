@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from psenet.configs.schema import Source
@@ -32,4 +34,16 @@ def test_spaces_in_the_texts_tell_and_else_the_shapes(tmp_path, length, step, te
 @pytest.mark.shared
 @pytest.mark.parametrize(("folder", "expected"), [("funsd", "words"), ("sroie", "lines"), ("td500", "lines")])
 def test_public_sets(shared, folder, expected):
-    assert unit(shared / "data" / folder) == expected
+    records = open_source(Source(type="TextDataset", path=str(shared / "data" / folder)), "data")
+    assert unit_of(records) == expected
+    transcribed = records.instances
+    records.instances = lambda index: [replace(label, text="") for label in transcribed(index)]
+    assert unit_of(records) == expected
+
+
+def test_untranscribed_lines_count_as_lines_among_many_short_fields(tmp_path):
+    write_image(tmp_path / "a.png", 0, (400, 600))
+    boxes = [(x, y, length) for y in range(0, 200, 30) for x, length in ((0, 200), (300, 12), (400, 45))]
+    rows = [f"{x},{y},{x + length},{y},{x + length},{y + 14},{x},{y + 14},text" for x, y, length in boxes]
+    (tmp_path / "gt_a.txt").write_text("\n".join(rows))
+    assert unit(tmp_path) == "lines"

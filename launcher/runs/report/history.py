@@ -104,6 +104,9 @@ class Run:
             return chosen
         return self.start_scores()
 
+    def keeps_start(self) -> bool:
+        return bool(self.start_scores()) and not any(row.get("best") for row in self.scores("val", self.metric))
+
     def start_scores(self) -> list[Row]:
         """The model that the run was fine-tuned from, in each validation that it was compared in."""
         return [

@@ -67,6 +67,6 @@ def test_each_image_gets_its_own_scale_and_polygons_in_its_own_pixels():
     for image, height in zip(images, heights, strict=True):
         image[40 : 40 + height, 40:600] = 0
     predictor = Predictor(boxes_in_range, "auto", TestConfig(kernel_num=2))
-    for (word,), height in zip(predictor.many(images), heights, strict=True):
+    for (word,), height in zip(map(predictor, images), heights, strict=True):
         corners = word.polygon[[0, 2]].ravel()
         np.testing.assert_allclose(corners, [40, 40, 599, 39 + height], atol=1 + height / 16)

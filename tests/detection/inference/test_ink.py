@@ -6,20 +6,18 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from psenet.detection.inference.auto_scale import first_scale, scale_for_labels
-from psenet.detection.inference.ink import letter_size
+from psenet.detection.inference.ink import measure_letters
 from psenet.detection.inference.predictor import rescale
-from psenet.detection.inference.small_print import plan_look
 
 SIZE = (900, 1200)
 
 
-def page(height, ink="black", paper="white", footnote=0):
+def page(height, ink="black", paper="white", small=""):
     image = Image.new("RGB", SIZE, paper)
     draw = ImageDraw.Draw(image)
     for row in range(12):
-        draw.text((20, 20 + 80 * row), "Payable within thirty days of sale", ink, ImageFont.load_default(height))
-    if footnote:
-        draw.text((20, 1100), "Goods remain ours until they are paid for", ink, ImageFont.load_default(footnote))
+        draw.text((20, 20 + 80 * row), "Payable, within thirty days of sale.", ink, ImageFont.load_default(height))
+    draw.text((20, 1100), small, ink, ImageFont.load_default(14))
     return np.asarray(image)
 
 
@@ -31,7 +29,7 @@ def scale_of(image):
 @pytest.mark.parametrize("height", [16, 28, 48])
 @pytest.mark.parametrize("turns", [0, 1])
 def test_the_smaller_letters_are_measured_at_any_turn(colours, height, turns):
-    assert 0.45 < letter_size(np.ascontiguousarray(np.rot90(page(height, *colours), turns))) / height < 0.75
+    assert 0.45 < measure_letters(np.rot90(page(height, *colours), turns).copy()).usual / height < 0.75
 
 
 def test_gravel_dust_and_blank_paper_have_no_letters():
@@ -40,7 +38,7 @@ def test_gravel_dust_and_blank_paper_have_no_letters():
     for x, y in rng.integers(0, SIZE, (100, 2)).tolist():
         cv2.line(dusty, (x, y), (x + 15, y + 20), (0, 0, 0), 2)
     gravel = cv2.resize(rng.integers(0, 256, (60, 45, 3), np.uint8), SIZE)
-    assert [letter_size(image) for image in (blank, dusty, gravel)] == [None] * 3
+    assert [measure_letters(image) for image in (blank, dusty, gravel)] == [None] * 3
 
 
 def test_only_large_print_gets_a_smaller_first_pass_and_training_gets_about_the_same():
@@ -49,7 +47,6 @@ def test_only_large_print_gets_a_smaller_first_pass_and_training_gets_about_the_
     assert scale_for_labels(page(48), np.full(72, 48.0)) == pytest.approx(scale_of(page(48)), rel=0.2)
 
 
-def test_a_footnote_that_the_smaller_pass_loses_gets_a_look():
-    image = page(48, footnote=12)
-    ((_, top, _, height),) = plan_look(image, scale_of(image), [], 40_000_000).windows
-    assert top < 1100 < 1115 < top + height
+@pytest.mark.parametrize("small", ["Goods remain ours until they are paid for", "7", "1"])
+def test_a_footnote_or_a_lone_digit_stays_large_enough_to_be_found(small):
+    assert 14 * scale_of(page(48, small=small)) > 9

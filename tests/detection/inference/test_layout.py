@@ -1,14 +1,19 @@
 """Lines, reading order and crops at each quarter turn, with a network that reads directions from a colour."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
 
+import psenet
 from psenet.configs.schema import TestConfig
 from psenet.detection.inference.documents import Picture
-from psenet.detection.inference.lines import find_lines
+from psenet.detection.inference.lines import Line, as_rows, find_lines
 from psenet.detection.inference.pages import to_page
 from psenet.detection.inference.predictor import Predictor
+from psenet.detection.inference.reading_order import in_reading_order
+from psenet.detection.inference.recognition import share_out
 from psenet.models.postprocess import Detection
 from tests.blots import box
 
@@ -83,12 +88,38 @@ def test_rules_join_along_a_sideways_page_too():
     assert sorted([words.index(word) for word in line.words] for line in lines) == [[0, 1], [2], [3, 4]]
 
 
-def test_a_doubtful_word_is_kept_on_plain_paper_and_not_in_a_photograph():
-    def doubtful(inputs):
-        maps = np.full((1, 6, *inputs.shape[2:]), -9, np.float32)
-        maps[0, :2, 20:36, 20:32] = 1.2  # a probability of 0.77
-        return maps
+def test_a_graph_of_words_that_is_told_to_find_lines_gives_its_lines():
+    config = psenet.load_config("builtin", {"model.unit": "lines", "test_cfg.min_score": 0.5})
+    assert len(Predictor.of(network, "native", config)(painted(ROWS))) == 3
 
-    predictor = Predictor(doubtful, "native", CONFIG, has_layout=True)
-    paper, photograph = np.full((64, 64, 3), 240, np.uint8), np.random.default_rng(0).integers(0, 256, (64, 64, 3))
-    assert (len(predictor(paper)), len(predictor(photograph.astype(np.uint8)))) == (1, 0)
+
+def test_a_thin_digit_does_not_make_its_row_a_column():
+    digits = [Detection(box(left, 10, width, 22), 1.0) for left, width in ((10, 14), (40, 7), (70, 14))]
+    assert in_reading_order(digits[::-1]) == digits
+
+
+@pytest.mark.parametrize(("doubt", "is_turned"), [(0.4, False), (0, True)])
+def test_a_word_is_cropped_upside_down_only_if_it_surely_is(doubt, is_turned):
+    page = page_of(painted(ROWS))
+    crop = page.crop(replace(page.words[2], up=np.array([0, 1 - doubt])))
+    assert (crop[5, 30, 1] < crop[-6, 30, 1]) == is_turned
+
+
+def test_a_line_that_lies_under_another_starts_a_row_even_if_their_boxes_overlap():
+    places = [(0, 0, 300, 60), (40, 35, 80, 40), (140, 35, 100, 40)]
+    title, label, value = (Line(box(*place), 1.0, ()) for place in places)
+    assert as_rows([title, label, value]) == [[title], [label, value]]
+
+
+@pytest.mark.parametrize(
+    ("text", "places", "expected"),
+    [
+        ("编号:海1091", [0.05, 0.15, 0.25, 0.45, 0.6, 0.7, 0.8, 0.9], ["编号:", "海1091"]),
+        ("No. 4 to 5", [0.05, 0.15, 0.2, 0.28, 0.5, 0.6, 0.9], ["No. 4", "to 5"]),
+        ("upside d", [0.9, 0.8, 0.7, 0.6, 0.5, 0.45, 0.1], ["d", "upside"]),
+        ("", [], ["", ""]),
+    ],
+)
+def test_each_word_gets_the_characters_that_lie_on_it(text, places, expected):
+    words = Detection(box(0, 0, 30, 10), 1.0), Detection(box(40, 0, 60, 10), 1.0)
+    assert share_out(Line(box(0, 0, 100, 10), 1.0, words), text, np.array(places)) == expected

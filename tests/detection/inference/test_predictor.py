@@ -24,29 +24,33 @@ def page(words):
 PREDICTOR = Predictor(bright_is_text, 64, TestConfig())
 
 
+def many(images):
+    return PREDICTOR.each(images, lambda logits: logits.decode(PREDICTOR.config))
+
+
 @pytest.mark.parametrize("count", [0, 1, 5])
-def test_many_gives_each_images_own_result_in_order(count):
-    results = list(PREDICTOR.many(map(page, range(count))))
+def test_each_gives_each_images_own_result_in_order(count):
+    results = list(many(map(page, range(count))))
     assert [len(found) for found in results] == list(range(count))
     for words, found in enumerate(results):
         assert np.array_equal([one.polygon for one in found], [one.polygon for one in PREDICTOR(page(words))])
 
 
-def test_many_reads_only_a_little_ahead_and_leaves_no_thread():
+def test_each_reads_only_a_little_ahead_and_leaves_no_thread():
     threads, counts = threading.active_count(), iter(range(100))
-    results = PREDICTOR.many(page(1) for _ in counts)
+    results = many(page(1) for _ in counts)
     next(results)
     results.close()
     assert next(counts) == 3
     assert threading.active_count() == threads
 
 
-def test_many_raises_an_error_in_its_images_turn():
+def test_each_raises_an_error_in_its_images_turn():
     def images():
         yield from (page(1), page(2))
         raise OSError("the third image")
 
-    results = PREDICTOR.many(images())
+    results = many(images())
     assert [len(next(results)), len(next(results))] == [1, 2]
     with pytest.raises(OSError, match="the third image"):
         next(results)

@@ -107,6 +107,16 @@ def test_it_finds_small_print_beside_a_heading_on_a_large_sheet(detector):
     assert hmean(detector(sheet), labels) > 0.9
 
 
+def test_print_that_a_limit_keeps_too_small_is_reported(command, monkeypatch):
+    monkeypatch.setattr("psenet.detection.inference.predictor._MAX_PIXELS", 10_000)
+    sheet = np.full((3000, 4000, 3), 255, np.uint8)
+    sheet[2000:2240, 3000:3480], _ = printed((480, 240), 16, INVOICE)
+    Image.fromarray(sheet).save("sheet.png")
+    result = command("predict", "builtin", "sheet.png", "--json")
+    assert json.loads(result.out)["incomplete"] is True
+    assert "sheet.png: some print is too small" in result.err
+
+
 @pytest.mark.parametrize("downwards", [False, True])
 def test_chinese_comes_out_as_runs_in_its_order(detector, downwards):
     face = typefaces.Face("NotoSansCJK-Regular")
@@ -143,3 +153,7 @@ def test_text_is_read_by_words_lines_and_rows_and_scored(command, predict_json, 
     scores = json.loads(command("evaluate", "builtin", "--data", labels, "--text", "--json").out)
     assert scores["text_hmean"] == pytest.approx(scores["hmean"] - 1 / len(words))
     assert scores["rapidocr"]["hmean"] >= scores["rapidocr"]["text_hmean"] > 0
+
+    (labels / "gt_a.txt").write_text("10,10,400,10,400,40,10,40,Invoice for goods delivered")
+    assert "add --lines" in command("evaluate", "builtin", "--data", labels).err
+    assert command("predict", "builtin", labels / "a.png", "--text").out.splitlines() == INVOICE

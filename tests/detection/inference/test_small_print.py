@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
+from psenet.configs.schema import TestConfig
+from psenet.datasets.records import Instance
+from psenet.detection.inference.logits import Logits, Pass
 from psenet.detection.inference.merging import with_larger, with_smaller
 from psenet.detection.inference.small_print import plan_look
+from psenet.detection.sweep import Thresholds, score_at
 from psenet.models.postprocess import Detection
 from tests.blots import box
 
@@ -74,3 +78,26 @@ def test_a_huge_word_replaces_its_pieces_and_a_coarse_pass_adds_nothing_else():
 def test_two_good_lines_are_not_replaced_by_the_blot_that_a_coarse_pass_makes_of_them():
     lines = [word(0, 0, 600, 50), word(0, 48, 300, 50)]
     assert with_larger(lines, 1.0, [word(0, 0, 600, 90)]) == lines
+
+
+def seeing(size, scale, boxes, origin=(0, 0), logit=9):
+    """A pass over a window of that `size` that finds the `boxes`, which are in the window's pixels."""
+    maps = np.full((2, round(size[0] * scale), round(size[1] * scale)), -9, np.float32)
+    for left, top, width, height in np.rint(np.multiply(boxes, scale)).astype(int):
+        maps[:, top : top + height, left : left + width] = logit
+    return Pass(maps, maps.shape[1:], size, origin=origin)
+
+
+def test_the_piece_of_a_line_that_a_window_cuts_off_does_not_replace_the_line():
+    main = seeing((1000, 1000), 0.3, [(0, 100, 900, 50)])
+    window = seeing((400, 300), 1, [(0, 100, 200, 50), (200, 300, 100, 14)], origin=(700, 0))
+    found = Logits(main, looks=((window,),)).decode(TestConfig(kernel_num=2))
+    assert [np.ptp(one.polygon[:, 0]) for one in found] == pytest.approx([900, 100], abs=8)
+
+
+def test_a_sweep_drops_a_doubtful_find_before_it_can_replace_another():
+    main = seeing((1000, 1000), 0.3, [(100, 100, 400, 50)])
+    window = seeing((1000, 1000), 1, [(100, 100, 60, 50)], logit=1)
+    labels, config = [Instance(box(100, 100, 400, 50))], TestConfig(kernel_num=2)
+    counts = score_at([Thresholds(0.5, 16), Thresholds(0.9, 16)], Logits(main, looks=((window,),)), labels, config)
+    assert [one.hmean for one in counts] == [0, 1]
