@@ -14,4 +14,4 @@ data = dict(
     )
 )
 train_cfg = dict(epoch=None, max_steps=2200, lr=1.2e-3, pretrain="checkpoints/builtin", tune_thresholds=False)
-test_cfg = dict(score_inside=True, score_seeds=False, min_score=0.9)
+test_cfg = dict(seed_score=0.6, score_inside=True, score_seeds=False, min_score=0.9)

@@ -36,7 +36,8 @@ train_cfg = dict(
     freeze_stages="auto",
     amp="auto",
     ema=0.99,
+    ema_warmup="auto",
     eval_every="auto",
     tune_thresholds=True,
 )
-test_cfg = dict(score_inside=True, min_score=0.9, min_area=8)
+test_cfg = dict(seed_score=0.6, score_inside=True, min_score=0.9, min_area=8)

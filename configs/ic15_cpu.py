@@ -23,5 +23,5 @@ data = dict(
     ),
     test=dict(type="PSENET_IC15"),
 )
-train_cfg = dict(epoch=29, lr=2e-3, pretrain=None, freeze_stages=2, eval_every=29)
-test_cfg = dict(score_inside=False, score_seeds=True, min_score=0.7)
+train_cfg = dict(epoch=29, lr=2e-3, ema_warmup=True, pretrain=None, freeze_stages=2, eval_every=29)
+test_cfg = dict(seed_score=0.5, score_inside=False, score_seeds=True, min_score=0.7)

@@ -11,6 +11,7 @@ import numpy as np
 
 from psenet.configs.loader.auto import (
     BACKBONE,
+    EMA_WARMUP,
     EPOCH,
     EVAL_EVERY,
     FREEZE_STAGES,
@@ -71,11 +72,18 @@ _WORDS_OF_A_PAGE = 50
 _EVALUATIONS = 3
 #: On fewer images, a start that knows the layout is only nudged. Each counts for too much to be held out.
 _FEW_IMAGES, _FEWEST_TO_SPARE = 40, 10
-#: From such a start, with few images and with many, and from any other. Generated pages keep what it knew.
-_ADAPTING = {"data.train.short_size": PER_IMAGE, "data.train.img_size": 192, LR: 6e-4, GENERATED_PAGES: 0.25}
-_EPOCHS_PER_IMAGE = 0.5
+#: From such a start, with few images and with many, and from any other. Generated pages keep what it knew, and so
+#: does an average that begins with its weights.
+_ADAPTING = {
+    "data.train.short_size": PER_IMAGE,
+    "data.train.img_size": 160,
+    LR: 1e-3,
+    GENERATED_PAGES: 0.5,
+    EMA_WARMUP: False,
+}
+_LEAST_EPOCHS, _IMAGES_PER_EPOCH = 2, 4
 _RETRAINING = {GENERATED_PAGES: 0.1}
-_USUAL = {LR: 2e-3, GENERATED_PAGES: 0.0, HOLDOUT_SHARE: USUAL_HOLDOUT}
+_USUAL = {LR: 2e-3, EMA_WARMUP: True, GENERATED_PAGES: 0.0, HOLDOUT_SHARE: USUAL_HOLDOUT}
 #: For data with no words to measure.
 _UNFITTED = {"data.train.short_size": 736, "data.train.img_size": 256, EPOCH: 20, EVAL_EVERY: 4}
 
@@ -103,7 +111,7 @@ def fit_to(config: Config, source: Records, placement: Placement) -> Config:
         config = fill_auto(config, _fit_backbone(config, placement, _are_pages(source) and images >= _FEW_IMAGES))
     if config.model.detection_head.layout is True and config.train_cfg.pretrain:
         if images < _FEW_IMAGES and _starts_whole(config):
-            config = fill_auto(config, _ADAPTING | {EPOCH: max(round(_EPOCHS_PER_IMAGE * images), 2)})
+            config = fill_auto(config, _ADAPTING | {EPOCH: _LEAST_EPOCHS + images // _IMAGES_PER_EPOCH})
             config = fill_auto(config, {HOLDOUT_SHARE: 0.0 if images < _FEWEST_TO_SPARE else AUTO})
         config = fill_auto(config, _RETRAINING)
     config = fill_auto(config, _USUAL)

@@ -43,6 +43,7 @@ _FOR_PAGES = {
     "data.train.short_size": 736,
     "data.train.holdout": 0.15,
     "train_cfg.lr": 2e-3,
+    "train_cfg.ema_warmup": True,
     "model.detection_head.layout": False,
     "model.detection_head.loss_text.presence_weight": 0,
     "data.test.type": "PSENET_IC15",

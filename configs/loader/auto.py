@@ -21,6 +21,7 @@ LAYOUT = "model.detection_head.layout"
 HOLDOUT_SHARE = "data.train.holdout"
 GENERATED_PAGES = "data.train.generated_pages"
 LR = "train_cfg.lr"
+EMA_WARMUP = "train_cfg.ema_warmup"
 #: No other choice waits for this one, and a model that never learnt its value still works. So it is not in `auto_keys`.
 UNIT = "model.unit"
 _SIZES = ("data.train.short_size", "data.val.short_size", "data.test.short_size", "data.train.img_size")
@@ -29,7 +30,7 @@ _SIZES = ("data.train.short_size", "data.val.short_size", "data.test.short_size"
 def auto_keys(config: Config) -> list[str]:
     """Those that are still to be chosen. Under a budget, the run's own pace decides its length."""
     keys = [BACKBONE, LAST_STAGE, LAYOUT, *_SIZES, GENERATED_PAGES, HOLDOUT_SHARE]
-    keys += [EPOCH, EVAL_EVERY, LR, PRETRAIN, FREEZE_STAGES]
+    keys += [EPOCH, EVAL_EVERY, LR, EMA_WARMUP, PRETRAIN, FREEZE_STAGES]
     if config.train_cfg.budget and config.train_cfg.epoch == AUTO:
         keys = [key for key in keys if key not in (EPOCH, EVAL_EVERY)]
     absent = tuple(f"data.{split}." for split in ("val", "test") if not getattr(config.data, split))

@@ -14,10 +14,12 @@ LOWEST_TEXT, BEST_TEXT, HIGHEST_TEXT = 12, 24, 60
 FIRST_PIXELS = 1_350_000
 #: How far the first pass enlarges a small image, and how far any other does.
 FIRST_ZOOM, _MAX_ZOOM = 1.5, 3
-#: On a printed page, it is made smaller until the letters have these sizes, if that takes a factor under the second.
-_LETTERS, _WORTH_SHRINKING = ink.LetterSizes(usual=12, smallest=7), 0.9
-#: A page has at least so many labels, and they then have about this height.
-_WORDS_OF_A_PAGE, _WORD_HEIGHT = 15, 22
+#: On a printed page it is shrunk as long as the letters keep these sizes, or enlarged until the tall ones have theirs.
+_LETTERS = ink.LetterSizes(usual=12, smallest=7, tall=12)
+#: A smaller change than the first is not made, nor an enlargement by more than the second.
+_LEAST_FITTING, _MOST_FITTING = 1.1, 1.3
+#: A page has at least so many labels, and their median then comes to between these heights.
+_WORDS_OF_A_PAGE, _WORD_HEIGHTS = 15, (18, 22)
 #: A first pass of up to this many costs so little that words within the range are brought to the best height too.
 _CHEAP_PIXELS = FIRST_PIXELS / 2
 #: A smaller change of scale is not worth a pass.
@@ -33,12 +35,15 @@ def first_scale(size: Size) -> float:
 
 
 def fit_to_print(image: np.ndarray) -> float:
-    """What the first pass's scale is multiplied by, for an `image` at that scale. Large print needs fewer pixels."""
+    """A factor for the first pass's scale, at which `image` is. Small words run together, and large ones cost time."""
     letters = ink.measure_letters(image)
     if letters is None:
         return 1
-    factor = max(_LETTERS.usual / letters.usual, _LETTERS.smallest / letters.smallest)
-    return factor if factor < _WORTH_SHRINKING else 1
+    shrunk = max(_LETTERS.usual / letters.usual, _LETTERS.smallest / letters.smallest)
+    enlarged = _LETTERS.tall / letters.tall
+    if enlarged > _LEAST_FITTING:
+        return min(enlarged, _MOST_FITTING)
+    return shrunk if shrunk < 1 / _LEAST_FITTING else 1
 
 
 def scale_for_labels(image: np.ndarray, heights: np.ndarray) -> float:
@@ -46,7 +51,8 @@ def scale_for_labels(image: np.ndarray, heights: np.ndarray) -> float:
     size = image.shape[:2]
     first = first_scale(size)
     if len(heights) >= _WORDS_OF_A_PAGE and ink.is_plain_paper(image):
-        first = min(first, _WORD_HEIGHT / max(float(np.median(heights)), 1))
+        least, most = np.divide(_WORD_HEIGHTS, max(np.median(heights), 1))
+        first = min(float(np.clip(first, least, most)), first * _MOST_FITTING)
     return choose_scale(size, first, math.inf, lambda scale: heights)
 
 

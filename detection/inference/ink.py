@@ -24,12 +24,13 @@ _LEAST_ALONE = 6
 
 
 class LetterSizes(NamedTuple):
-    """Their longer sides in pixels, which are the same at any quarter turn."""
+    """In pixels."""
 
-    #: Three quarters of the letters are larger.
+    #: The longer side of the smaller letters, and that of a footnote or a lone digit, if there is one.
     usual: float
-    #: Of a footnote or a lone digit, if there is one.
     smallest: float
+    #: The height of the taller ones, which broken strokes hardly change.
+    tall: float
 
 
 def is_plain_paper(image: np.ndarray) -> bool:
@@ -82,4 +83,4 @@ def measure_letters(image: np.ndarray) -> LetterSizes | None:
     is_near_print[cells_of(marks[sizes >= usual])] = 1
     is_near_print = cv2.dilate(is_near_print, np.ones((3, 3), np.uint8), iterations=math.ceil(_NEAR * usual / STEP))
     apart = sizes[(is_near_print[cells_of(marks)] == 0) & (marks[:, 2:].min(axis=1) > 1) & (sizes >= _LEAST_ALONE)]
-    return LetterSizes(usual, float(apart.min(initial=usual)))
+    return LetterSizes(usual, float(apart.min(initial=usual)), float(np.percentile(printed[:, 3], 75)))

@@ -15,6 +15,8 @@ from psenet.models.pse import PSE
 
 #: A find within so many of the network's pixels of a window's edge may go on beyond it.
 _EDGE = 12
+#: A `seed_score` that parts close words would break the long, thin kernel of a line.
+_LINE_SEED = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,8 @@ class Pass:
     has_layout: bool = False
     #: The x and y of the window in the image.
     origin: tuple[int, int] = (0, 0)
+    #: Whether the model was trained on lines, and not on words.
+    finds_lines: bool = False
     _decoded: dict[tuple[TestConfig, bool], list[Detection]] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -38,10 +42,11 @@ class Pass:
 
     def decode(self, config: TestConfig, lines: bool = False) -> list[Detection]:
         """What the model finds, or the `lines` of its layout. Choosing the scale has decoded most passes already."""
+        lines = self.has_layout and (lines or self.finds_lines)
         unfiltered = replace(config, min_score=0)
         if (unfiltered, lines) not in self._decoded:
             maps = self.maps[layout.LINES] if lines else self.maps
-            settings = replace(unfiltered, kernel_num=2) if lines else unfiltered
+            settings = replace(unfiltered, kernel_num=2, seed_score=_LINE_SEED) if lines else unfiltered
             found = self.family.decode(maps, self.input_size, self.size, settings)
             self._decoded[unfiltered, lines] = list(map(self._in_image, found))
         return [found for found in self._decoded[unfiltered, lines] if found.score >= config.min_score]
@@ -63,8 +68,6 @@ class Logits:
     looks: tuple[tuple[Pass, ...], ...] = ()
     #: Whether there is print that a limit kept too small to be found.
     is_limited: bool = False
-    #: Whether the model was trained on lines, and not on words.
-    finds_lines: bool = False
     _decoded: dict[TestConfig, list[Detection]] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -79,12 +82,16 @@ class Logits:
         return self._decoded[config]
 
     @property
+    def finds_lines(self) -> bool:
+        return self.main.finds_lines
+
+    @property
     def knows_lines(self) -> bool:
         return self.finds_lines or self.main.has_layout
 
     def learnt_lines(self, config: TestConfig) -> list[Detection]:
         """In no order, from a model that `knows_lines`."""
-        return self.merged(config, lines=not self.finds_lines)
+        return self.merged(config, lines=True)
 
     def merged(self, config: TestConfig, lines: bool = False) -> list[Detection]:
         """What all the passes find, in no order."""

@@ -18,7 +18,6 @@ from psenet.detection.inference.logits import Logits, Pass
 from psenet.detection.inference.small_print import plan_look
 from psenet.detection.inference.turning import choose_turns, turned, uprightness
 from psenet.errors import ConfigError
-from psenet.models import layout
 from psenet.models.families import Family, family_of
 from psenet.models.postprocess import Detection, Size
 from psenet.models.preprocess import GRID, resize_for_test, to_input
@@ -64,8 +63,6 @@ class Predictor:
         """For a `network` that was built from `config.model`."""
         model = config.model
         has_layout = model.detection_head.layout is True
-        if not layout.has_own_maps(model):  # a graph of words, which is told to find lines, still has those
-            network = partial(_layout_alone, network)
         return Predictor(network, short_size, config.test_cfg, family_of(model), has_layout, model.unit == "lines")
 
     def __call__(self, image: np.ndarray) -> list[Detection]:
@@ -95,7 +92,7 @@ class Predictor:
         logits = Logits(first)
         if self.short_size == "auto":
             logits = self._at_all_sizes(turned(image, turns), first)
-        return replace(logits, turns=turns, finds_lines=self.finds_lines)
+        return replace(logits, turns=turns)
 
     def _upright(self, scaled: np.ndarray, size: Size) -> tuple[int, Pass]:
         """The quarter turns after which the image is upright, and its pass then."""
@@ -146,11 +143,8 @@ class Predictor:
         ]
 
     def _pass(self, scaled: np.ndarray, size: Size, origin: tuple[int, int] = (0, 0)) -> Pass:
-        return Pass(compute_logits(self.network, scaled), scaled.shape[:2], size, self.family, self.has_layout, origin)
-
-
-def _layout_alone(network: Network, inputs: np.ndarray) -> np.ndarray:
-    return network(inputs)[:, -layout.MAPS :]
+        maps = compute_logits(self.network, scaled)
+        return Pass(maps, scaled.shape[:2], size, self.family, self.has_layout, origin, self.finds_lines)
 
 
 def check_short_size(value: object, place: str) -> None:

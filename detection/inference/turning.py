@@ -8,7 +8,7 @@ import numpy as np
 from psenet.models import layout
 
 #: An image whose text agrees this well with being upright is taken as it is.
-_SURE = 0.9
+_SURE = 0.7
 #: Else a window of this side, in the network's pixels, is shown all four ways round.
 _PROBE = 288
 #: By how much another turn must win there.

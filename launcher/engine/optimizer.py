@@ -122,11 +122,14 @@ class LossScaler:
 class MovingAverage:
     """Of all parameters, among which Paddle counts the BatchNorm statistics. It starts at the first update."""
 
-    def __init__(self, model: paddle.nn.Layer, decay: float, threads: int = 1, fast_cpu: bool = True) -> None:
+    def __init__(
+        self, model: paddle.nn.Layer, decay: float, threads: int = 1, fast_cpu: bool = True, warmup: bool = True
+    ) -> None:
         parameters = {id(parameter) for parameter in model.parameters()}
         self._weights = {key: tensor for key, tensor in model.state_dict().items() if id(tensor) in parameters}
         self._averages: dict[str, paddle.Tensor] = {}
         self._decay = decay
+        self._warmup = warmup
         self._threads = threads
         self._in_place = fast_cpu and all(map(in_place.suits, self._weights.values()))
         self.own_keys = {key for key in self._weights if key.endswith(("._mean", "._variance"))}
@@ -137,7 +140,7 @@ class MovingAverage:
 
     @paddle.no_grad()
     def step(self, step: int) -> None:
-        decay = min(self._decay, (1 + step) / (10 + step))  # forget the initial weights quickly
+        decay = min(self._decay, (1 + step) / (10 + step)) if self._warmup else self._decay
         if self._in_place:
             in_place.approach(list(self._averages.values()), list(self._weights.values()), 1 - decay, self._threads)
         else:

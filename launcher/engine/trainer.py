@@ -58,7 +58,9 @@ class Trainer:
         self._shards = Shards(shards, options.seed, task, self.model, parameters, group) if shards else None
         self._exchange = Exchange(parameters, group, may_overlap=True)
         self._scaler = LossScaler() if options.precision == "float16" else None
-        self._average = MovingAverage(self.model, options.ema, group.threads, options.fast_cpu) if options.ema else None
+        self._average = None
+        if options.ema:
+            self._average = MovingAverage(self.model, options.ema, group.threads, options.fast_cpu, options.ema_warmup)
         self._keys: list[str] | None = None
 
     def states(self) -> dict[str, Any]:

@@ -63,6 +63,7 @@ def test_a_few_pages_keep_the_starts_network_and_scale_and_are_all_trained_on_if
     assert (config.data.train.holdout, bool(config.data.val)) == (holdout, bool(holdout))
     assert scale_of(config, "test") == "auto"
     assert config.data.train.generated_pages > 0
+    assert config.train_cfg.ema_warmup is False
     assert config.train_cfg.lr < fitted(tmp_path, "train_cfg.pretrain=None").train_cfg.lr
     assert not auto_keys(config)
 

@@ -41,8 +41,9 @@ def test_gravel_dust_and_blank_paper_have_no_letters():
     assert [measure_letters(image) for image in (blank, dusty, gravel)] == [None] * 3
 
 
-def test_only_large_print_gets_a_smaller_first_pass_and_training_gets_about_the_same():
-    assert scale_of(page(14)) == pytest.approx(first_scale(SIZE), abs=0.01)
+def test_the_first_pass_is_fitted_to_the_print_and_training_gets_about_the_same():
+    assert scale_of(page(11)) == pytest.approx(1.3 * first_scale(SIZE), abs=0.01)
+    assert scale_of(page(18)) == pytest.approx(first_scale(SIZE), abs=0.01)
     assert scale_of(page(48)) < 0.55
     assert scale_for_labels(page(48), np.full(72, 48.0)) == pytest.approx(scale_of(page(48)), rel=0.2)
 

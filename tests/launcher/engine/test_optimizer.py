@@ -91,3 +91,15 @@ def test_the_average_of_a_weight_that_stays_is_that_weight():
     for step in range(20):
         average.step(step)
     assert np.array_equal(average.state_dict()["weight"].numpy(), model.weight.numpy())
+
+
+@pytest.mark.parametrize(("warmup", "kept"), [(True, 0), (False, 0.99**50)])
+def test_without_warmup_the_average_keeps_a_share_of_the_initial_weights(warmup, kept):
+    model = paddle.nn.Linear(2, 2)
+    model.bias.set_value(np.ones(2, np.float32))
+    average = MovingAverage(model, 0.99, warmup=warmup)
+    average.begin()
+    model.bias.set_value(np.zeros(2, np.float32))
+    for step in range(50):
+        average.step(step)
+    assert average.state_dict()["bias"].numpy() == pytest.approx([kept] * 2, abs=1e-4)
