@@ -14,12 +14,10 @@ LOWEST_TEXT, BEST_TEXT, HIGHEST_TEXT = 12, 24, 60
 FIRST_PIXELS = 1_350_000
 #: How far the first pass enlarges a small image, and how far any other does.
 FIRST_ZOOM, _MAX_ZOOM = 1.5, 3
-#: On a printed page it is shrunk as long as the letters keep these sizes, or enlarged until the tall ones have theirs.
-_LETTERS = ink.LetterSizes(usual=12, smallest=7, tall=12)
-#: A smaller change than the first is not made, nor an enlargement by more than the second.
-_LEAST_FITTING, _MOST_FITTING = 1.1, 1.3
-#: A page has at least so many labels, and their median then comes to between these heights.
-_WORDS_OF_A_PAGE, _WORD_HEIGHTS = 15, (18, 22)
+#: On a page of small print, it is enlarged until the taller letters have this height, by a factor in this range.
+_LETTER_HEIGHT, _FOR_SMALL_PRINT = 12, (1.1, 1.3)
+#: A page has at least so many labels, and their median then has about this height.
+_WORDS_OF_A_PAGE, _WORD_HEIGHT = 15, 18
 #: A first pass of up to this many costs so little that words within the range are brought to the best height too.
 _CHEAP_PIXELS = FIRST_PIXELS / 2
 #: A smaller change of scale is not worth a pass.
@@ -35,15 +33,9 @@ def first_scale(size: Size) -> float:
 
 
 def fit_to_print(image: np.ndarray) -> float:
-    """A factor for the first pass's scale, at which `image` is. Small words run together, and large ones cost time."""
-    letters = ink.measure_letters(image)
-    if letters is None:
-        return 1
-    shrunk = max(_LETTERS.usual / letters.usual, _LETTERS.smallest / letters.smallest)
-    enlarged = _LETTERS.tall / letters.tall
-    if enlarged > _LEAST_FITTING:
-        return min(enlarged, _MOST_FITTING)
-    return shrunk if shrunk < 1 / _LEAST_FITTING else 1
+    """A factor for the first pass's scale, at which `image` is. Small words that stand close would run together."""
+    height = ink.letter_height(image)
+    return _enlargement(_LETTER_HEIGHT / height) if height else 1
 
 
 def scale_for_labels(image: np.ndarray, heights: np.ndarray) -> float:
@@ -51,8 +43,7 @@ def scale_for_labels(image: np.ndarray, heights: np.ndarray) -> float:
     size = image.shape[:2]
     first = first_scale(size)
     if len(heights) >= _WORDS_OF_A_PAGE and ink.is_plain_paper(image):
-        least, most = np.divide(_WORD_HEIGHTS, max(np.median(heights), 1))
-        first = min(float(np.clip(first, least, most)), first * _MOST_FITTING)
+        first *= _enlargement(_WORD_HEIGHT / max(float(np.median(heights)) * first, 1))
     return choose_scale(size, first, math.inf, lambda scale: heights)
 
 
@@ -79,6 +70,11 @@ def choose_scale(size: Size, first: float, largest: float, heights_at: Callable[
             break
         scale = better
     return scale
+
+
+def _enlargement(wanted: float) -> float:
+    least, most = _FOR_SMALL_PRINT
+    return min(wanted, most) if wanted > least else 1
 
 
 def _in_range(heights: np.ndarray) -> bool:

@@ -1,8 +1,6 @@
 """Marks like letters on a plain ground. Finding them takes a fraction of the time of a pass of the network."""
 
-import math
 from itertools import product
-from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -17,20 +15,6 @@ _SAMPLES, STEP = 11, 6
 _IN_A_ROW = 4
 #: The size of a page's print is told by at least so many marks, of at least this many pixels.
 _FEWEST_MARKS, _LEAST_SIZE = 50, 4
-#: A small mark within so many letters' sizes of a letter is its punctuation, or a piece of it.
-_NEAR = 1.2
-#: Any other may be a lone character, if it has so many pixels.
-_LEAST_ALONE = 6
-
-
-class LetterSizes(NamedTuple):
-    """In pixels."""
-
-    #: The longer side of the smaller letters, and that of a footnote or a lone digit, if there is one.
-    usual: float
-    smallest: float
-    #: The height of the taller ones, which broken strokes hardly change.
-    tall: float
 
 
 def is_plain_paper(image: np.ndarray) -> bool:
@@ -69,18 +53,10 @@ def in_rows(marks: np.ndarray) -> np.ndarray:
     return marks[crowded]
 
 
-def measure_letters(image: np.ndarray) -> LetterSizes | None:
-    """None if the image is no printed page."""
+def letter_height(image: np.ndarray) -> float | None:
+    """Of a page's taller letters, which broken strokes hardly change. None if the image is no printed page."""
     if not is_plain_paper(image):
         return None
     marks = find_marks(image)
-    sizes = marks[:, 2:].max(axis=1)
-    printed = in_rows(marks[sizes >= _LEAST_SIZE])
-    if len(printed) < _FEWEST_MARKS:
-        return None
-    usual = float(np.percentile(printed[:, 2:].max(axis=1), 25))
-    is_near_print = np.zeros(image[::STEP, ::STEP].shape[:2], np.uint8)
-    is_near_print[cells_of(marks[sizes >= usual])] = 1
-    is_near_print = cv2.dilate(is_near_print, np.ones((3, 3), np.uint8), iterations=math.ceil(_NEAR * usual / STEP))
-    apart = sizes[(is_near_print[cells_of(marks)] == 0) & (marks[:, 2:].min(axis=1) > 1) & (sizes >= _LEAST_ALONE)]
-    return LetterSizes(usual, float(apart.min(initial=usual)), float(np.percentile(printed[:, 3], 75)))
+    heights = in_rows(marks[marks[:, 2:].max(axis=1) >= _LEAST_SIZE])[:, 3]
+    return float(np.percentile(heights, 75)) if len(heights) >= _FEWEST_MARKS else None
