@@ -131,7 +131,6 @@ class ModelConfig:
 @dataclass(frozen=True, kw_only=True)
 class DetectorTrainConfig(TrainConfig):
     lr: Annotated[Positive, AUTO] = TrainConfig.lr
-    ema_warmup: Annotated[bool, AUTO] = TrainConfig.ema_warmup
     #: Choose the best weights among the run's own, even if the detector that it starts from is better.
     forget_start: bool = False
     #: How many of the backbone's parts do not train: the stem, and then its four stages.

@@ -75,7 +75,7 @@ class TrainConfig:
     #: The decay of a moving average of the weights, which is then what gets evaluated. 0 or None keeps none.
     ema: BelowOne | None = None
     #: Whether the average forgets the initial weights quickly. Without that, a short run stays close to them.
-    ema_warmup: bool = True
+    ema_warmup: bool | Literal["auto"] = True
     log_every: PositiveInt = 20
     #: In steps. 0 leaves the saves at each epoch's end and on the timer.
     save_every: Count = 0

@@ -60,7 +60,8 @@ class Trainer:
         self._scaler = LossScaler() if options.precision == "float16" else None
         self._average = None
         if options.ema:
-            self._average = MovingAverage(self.model, options.ema, group.threads, options.fast_cpu, options.ema_warmup)
+            warmup = bool(options.ema_warmup)
+            self._average = MovingAverage(self.model, options.ema, group.threads, options.fast_cpu, warmup)
         self._keys: list[str] | None = None
 
     def states(self) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def test_gravel_dust_and_blank_paper_have_no_letters():
     assert [letter_height(image) for image in (blank, dusty, gravel)] == [None] * 3
 
 
-@pytest.mark.parametrize(("height", "factor"), [(11, 1.3), (18, 1), (48, 1)])
+@pytest.mark.parametrize(("height", "factor"), [(9, 1.3), (18, 1), (48, 1)])
 def test_only_small_print_gets_a_larger_first_pass_and_so_it_does_in_training(height, factor):
     image, scale = page(height), pytest.approx(factor * first_scale(SIZE), abs=0.01)
     assert len(rescale(image, "auto")) / len(image) == scale
