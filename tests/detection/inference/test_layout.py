@@ -123,3 +123,15 @@ def test_a_line_that_lies_under_another_starts_a_row_even_if_their_boxes_overlap
 def test_each_word_gets_the_characters_that_lie_on_it(text, places, expected):
     words = Detection(box(0, 0, 30, 10), 1.0), Detection(box(40, 0, 60, 10), 1.0)
     assert share_out(Line(box(0, 0, 100, 10), 1.0, words), text, np.array(places)) == expected
+
+
+def test_a_page_that_looks_upside_down_every_way_round_is_taken_as_it_is():
+    def puzzled(inputs):
+        maps = network(inputs)
+        maps[0, 4], maps[0, 5] = 0, 0.6 if inputs.shape[3] > inputs.shape[2] else 0.2
+        return maps
+
+    image = painted(ROWS)
+    logits = Predictor(puzzled, "native", CONFIG, has_layout=True).logits(image)
+    page = to_page(1, Picture(image), logits, CONFIG)
+    assert (logits.turns, numbers(page, page.words)) == (0, [0, 1, 2, 3, 4])
