@@ -99,7 +99,7 @@ def test_tutorial_leads_from_a_pdf_to_text(tmp_path, monkeypatch):
     assert all(part in page for part in ("<svg", "Starting model's hmean", "Kinds of mistake"))
 
     pytest.importorskip("rapidocr", reason="the steps before passed, and reading needs the text extra")
-    rows_of_text = run(read).splitlines()[1:3]
+    rows_of_text = run(read).splitlines()[:2]
     assert " ".join(rows_of_text).split() == list(new[0])
 
 

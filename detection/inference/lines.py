@@ -38,7 +38,7 @@ def find_lines(
 def as_rows(lines: Sequence[Line], pixel_aspect: float = 1.0) -> list[list[Line]]:
     """Groups lines that are in reading order. Those of a row stand side by side, as the cells of a table do."""
     rows: list[list[Line]] = []
-    before = np.array([0, -np.inf, 0, -np.inf])
+    before = np.zeros(4)
     for line, box in zip(lines, _level_boxes(lines, np.array([1, pixel_aspect])), strict=True):
         shared = min(box[3], before[3]) - max(box[1], before[1])
         height = min(box[3] - box[1], before[3] - before[1])

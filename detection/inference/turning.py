@@ -11,8 +11,9 @@ from psenet.models import layout
 _SURE = 0.7
 #: Else a window of this side, in the network's pixels, is shown all four ways round.
 _PROBE = 288
-#: By how much another turn must win there, and how upright it must look.
-_MARGIN, _LIKELY = 0.05, 0.4
+#: By how much another turn must win there, and how upright each must look. A half turn is rare, and a few words with
+#: many descenders can look as if they needed one.
+_MARGIN, _LIKELY = 0.05, (0, 0.4, 0.7, 0.4)
 
 
 def choose_turns(image: np.ndarray, maps: np.ndarray, maps_of: Callable[[np.ndarray], np.ndarray]) -> int:
@@ -28,7 +29,8 @@ def choose_turns(image: np.ndarray, maps: np.ndarray, maps_of: Callable[[np.ndar
     left, top = (stride * corner for corner in _fullest_window(text, _PROBE // stride))
     window = image[top : top + _PROBE, left : left + _PROBE]
     votes = np.array([uprightness(maps_of(turned(window, turns))) for turns in range(4)])
-    return int(votes.argmax()) if votes.max() > max(votes[0] + _MARGIN, _LIKELY) else 0
+    best = int(votes.argmax())
+    return best if votes[best] > max(votes[0] + _MARGIN, _LIKELY[best]) else 0
 
 
 def uprightness(maps: np.ndarray) -> float:
