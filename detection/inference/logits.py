@@ -8,7 +8,6 @@ import numpy as np
 from psenet.configs.schema import TestConfig
 from psenet.detection.inference.merging import with_larger, with_smaller
 from psenet.detection.inference.reading_order import in_reading_order
-from psenet.detection.inference.turning import uprightness
 from psenet.models import layout
 from psenet.models.families import Family
 from psenet.models.postprocess import Detection, Size
@@ -18,8 +17,6 @@ from psenet.models.pse import PSE
 _EDGE = 12
 #: A `seed_score` that parts close words would break the long, thin kernel of a line.
 _LINE_SEED = 0.5
-#: Below this uprightness, a page looks upside down and not just sideways.
-_INVERTED = -0.15
 #: The direction of text that is only taken to be upright.
 _NO_EVIDENCE = np.array([0, -0.1], np.float32)
 
@@ -107,7 +104,8 @@ class Logits:
             finer = [one for window in windows for one in window.decode(config, lines) if not self._is_cut(one, window)]
             found = with_smaller(found, scale, finer)
             scale = windows[0].scale
-        if self.main.has_layout and uprightness(self.main.maps) < _INVERTED:  # but it looked no better the other way up
+        across, down = sum((one.up for one in found if one.up is not None), np.zeros(2))
+        if down > abs(across):  # it looks upside down, but looked no better after a half turn
             found = [replace(one, up=_NO_EVIDENCE) for one in found]
         return list(map(self._turned_back, found)) if self.turns else found
 
