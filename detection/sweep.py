@@ -11,7 +11,7 @@ from psenet.detection.inference.logits import Logits
 from psenet.detection.inference.reading_order import in_reading_order
 from psenet.models.families import family_of
 
-_SCORES = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.88, 0.9, 0.92, 0.94, 0.96, 0.98)
+_SCORES = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.88, 0.9, 0.92, 0.94, 0.96, 0.98, 0.99)
 #: For each key that a family tunes together with the score.
 _VALUES: dict[str, tuple[float, ...]] = {
     "min_area": (4, 8, 16, 32, 64, 128, 256),

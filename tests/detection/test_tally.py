@@ -73,7 +73,7 @@ def test_the_best_setting_moves_no_further_than_the_evidence_asks():
     ("best", "wording"),
     [
         ((0.5, 16), r"min_score=0.5 is the lowest tried\. .* -o test_cfg.min_score=0.25\.$"),
-        ((0.98, 256), r"and min_area=256 is the highest tried.* test_cfg.min_score=0.99 test_cfg.min_area=512\.$"),
+        ((0.99, 256), r"and min_area=256 is the highest tried.* test_cfg.min_score=0.995 test_cfg.min_area=512\.$"),
         ((0.9, 16), None),
         ((1, 0), None),  # nothing lies beyond these
     ],
