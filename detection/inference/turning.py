@@ -13,7 +13,7 @@ _SURE = 0.7
 _PROBE = 288
 #: By how much another turn must win there, and how upright each must look. A half turn is rare, and a few words with
 #: many descenders can look as if they needed one.
-_MARGIN, _LIKELY = 0.05, (0, 0.4, 0.7, 0.4)
+_MARGIN, _LIKELY = 0.05, (0, 0.4, 0.5, 0.4)
 
 
 def choose_turns(image: np.ndarray, maps: np.ndarray, maps_of: Callable[[np.ndarray], np.ndarray]) -> int:
