@@ -112,7 +112,7 @@ def _evaluate_detector(arguments: argparse.Namespace, model: "Model") -> None:
     if arguments.text:
         _check_texts(records)
     notify(f"Evaluating {model.name} on {records.describe()}, by {config.protocol}, with {present}.")
-    if not arguments.lines and model.config.model.detection_head.layout is True:
+    if not arguments.lines:
         _mention_lines(model, records)
     tally = _tally(evaluation, records, _result_path(arguments, split, config.result_path))
 
@@ -140,7 +140,8 @@ def _evaluate_detector(arguments: argparse.Namespace, model: "Model") -> None:
 def _mention_lines(model: "Model", records: "Records") -> None:
     from psenet.detection.units import unit_of
 
-    if model.config.model.unit == "words" and unit_of(records) == "lines":
+    config = model.config.model
+    if config.detection_head.layout is True and config.unit == "words" and unit_of(records) == "lines":
         notify("These labels outline lines, but the model's words are scored. To score its lines, add --lines.")
 
 

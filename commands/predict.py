@@ -94,10 +94,10 @@ def run(arguments: argparse.Namespace) -> None:
             output.add(result)
         if arguments.json:
             show(json.dumps(result.to_json()))
+        elif not folders and recogniser and len(sources) == 1:
+            show(result.page.text or "")
         elif not folders:
-            show(
-                result.page.text or "" if recogniser and len(sources) == 1 else _as_text(result, predictor.finds_lines)
-            )
+            show(_as_text(result, predictor.finds_lines))
         if result.page.is_incomplete:
             notify(f"{one_line(source)}: {TOO_SMALL}")
         done.append(source)
