@@ -1,10 +1,12 @@
 """Real runs on a disk that fails, is slow, or loses their folder."""
 
+import contextlib
 import re
 import signal
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from benchmarks.processes import wait_for
@@ -90,7 +92,8 @@ def test_a_renamed_run_stops_and_spares_the_run_at_its_old_path(dist_train, tmp_
     run.rename(moved)
     train_here(run, stop_after=2)
     before = snapshot(run)
-    rank.kill() if rank_dies else rank.resume()
+    with contextlib.suppress(psutil.NoSuchProcess):  # a write that was under way has told the parent already
+        rank.kill() if rank_dies else rank.resume()
     assert re.search(rf"run was moved or renamed.*--resume {re.escape(str(moved))}\n", first.finish(1))
     assert snapshot(run) == before
     assert "was moved or renamed" in (moved / "logs" / "supervisor.log").read_text()
