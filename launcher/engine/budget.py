@@ -21,7 +21,7 @@ from psenet.launcher.runs.position import Position
 _log = logging.getLogger(__name__)
 
 #: Of a budget: the steps that are timed, and what is left unplanned, for saves and since no two minutes are alike.
-_TIMED_SHARE, _SPARE_SHARE = 0.025, 0.04
+_TIMED_SHARE, _SPARE_SHARE = 0.1, 0.04
 _MOST_TIMED_SECONDS = 60
 #: For the imports before the clock starts, the dashboards and the exit.
 _SPARE_SECONDS = 2
@@ -45,11 +45,11 @@ class StepTimer:
         self._ends: list[float] = []
 
     def end_step(self) -> float | None:
-        """The time of a step, once enough have gone by. The first of them choose kernels and fill the loader."""
+        """The time of a step, once enough have gone by. The first half choose kernels and fill caches."""
         self._ends.append(time.perf_counter())
         if len(self._ends) < FEWEST_TIMED or self._ends[-1] - self._ends[0] < self._seconds:
             return None
-        settled = self._ends[(len(self._ends) - 1) // 4 :]
+        settled = self._ends[(len(self._ends) - 1) // 2 :]
         return statistics.fmean(later - earlier for earlier, later in itertools.pairwise(settled))
 
 

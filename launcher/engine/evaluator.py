@@ -25,7 +25,7 @@ from psenet.launcher.runtime.process_group import ProcessGroup
 from psenet.models.weights.files import read_weights
 
 #: Of the time that a budget gives to timing.
-_TIMING_SHARE = 0.2
+_TIMING_SHARE = 0.05
 
 
 class Evaluator:

@@ -30,7 +30,6 @@ from psenet.launcher.runs.checkpoint import (
 from psenet.launcher.runs.inputs import copy_inputs, read_inputs
 from psenet.launcher.runs.metrics import copy_rows, read_rows
 from psenet.launcher.runtime.placement import Resources
-from psenet.models.weights.files import read_weights
 from psenet.system import files
 from psenet.system.copies import as_addressed
 
@@ -239,9 +238,6 @@ class RunFolder:
             with files.writing_to(self.path):
                 self.generations.mkdir(exist_ok=True)
                 save_arrays(self.initial_weights, weights)
-
-    def read_initial_weights(self) -> Arrays:
-        return read_weights(self.initial_weights) if self.initial_weights.exists() else {}
 
     def keep_original(self, checkpoint: Checkpoint) -> None:
         """Copy the original's own files to a generation that is never pruned."""
