@@ -1,8 +1,8 @@
 """A page with the words that were found on it, their lines, and their crops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -36,10 +36,11 @@ class Page:
     #: The words, by row and then along it. Their polygons are in the pixels of `image`.
     words: list[Detection] = field(repr=False)
     _picture: Picture = field(repr=False)
-    #: Makes the lines. Without it, rules join the words.
-    _lines: Callable[[], list[Line]] | None = field(default=None, repr=False)
+    #: The outlines of the lines that the model has found. Without them, rules join the words.
+    _outlines: list[Detection] | None = field(default=None, repr=False)
     #: Whether it has print that a limit on the pixels kept too small to be found.
     is_incomplete: bool = False
+    _read_lines: list[Line] | None = field(default=None, repr=False)
 
     @property
     def image(self) -> np.ndarray:
@@ -62,9 +63,8 @@ class Page:
     @cached_property
     def lines(self) -> list[Line]:
         """In reading order: column by column in running text, and else row by row."""
-        if self._lines:
-            return self._lines()
-        return find_lines(self.words, (self.height, self.width), self._picture.pixel_aspect)
+        size = self.height, self.width
+        return self._read_lines or find_lines(self.words, size, self._picture.pixel_aspect, self._outlines)
 
     @property
     def text(self) -> str | None:
@@ -91,7 +91,7 @@ class Page:
             replace(line, words=tuple(read[word] for word in line.words), text=text)
             for line, text in zip(self.lines, lines, strict=True)
         ]
-        return replace(self, words=list(read.values()), _lines=partial(list, read_lines))
+        return replace(self, words=list(read.values()), _read_lines=read_lines)
 
     @cached_property
     def _slant_and_text_height(self) -> tuple[float, float]:
@@ -120,15 +120,10 @@ def with_square_pixels(picture: Picture) -> np.ndarray:
 
 
 def to_page(number: int, picture: Picture, logits: Logits, config: TestConfig) -> Page:
-    """`logits` are those of `with_square_pixels(picture)`. Lines are decoded only when they are asked for."""
+    """`logits` are those of `with_square_pixels(picture)`. The page does not keep them, since they are large."""
     words = _squashed(logits.decode(config), picture)
-    lines = partial(_lines_in, words, picture, logits, config) if logits.knows_lines else None
-    return Page(number, words, picture, lines, logits.is_limited)
-
-
-def _lines_in(words: list[Detection], picture: Picture, logits: Logits, config: TestConfig) -> list[Line]:
-    shapes = _squashed(logits.learnt_lines(config), picture)
-    return find_lines(words, picture.image.shape[:2], picture.pixel_aspect, shapes)
+    outlines = _squashed(logits.learnt_lines(config), picture) if logits.knows_lines else None
+    return Page(number, words, picture, outlines, logits.is_limited)
 
 
 def _squashed(found: list[Detection], picture: Picture) -> list[Detection]:

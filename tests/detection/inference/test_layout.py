@@ -1,5 +1,6 @@
 """Lines, reading order and crops at each quarter turn, with a network that reads directions from a colour."""
 
+import weakref
 from dataclasses import replace
 
 import cv2
@@ -71,6 +72,15 @@ def test_a_word_on_its_side_among_upright_ones_is_cropped_upright():
 def test_the_lines_of_a_model_of_lines_are_only_ordered():
     page = page_of(painted(ROWS), finds_lines=True)
     assert [line.words for line in page.lines] == [(word,) for word in page.words]
+
+
+def test_a_page_lets_go_of_its_logits():
+    image = painted(ROWS)
+    logits = Predictor(network, "native", CONFIG, has_layout=True).logits(image)
+    page, maps = to_page(1, Picture(image), logits, CONFIG), weakref.ref(logits.main)
+    del logits
+    assert maps() is None
+    assert len(page.lines) == 3
 
 
 def test_the_text_of_a_page_is_in_rows():
