@@ -4,7 +4,6 @@ _base_ = "ic15_cpu.py"
 model = dict(backbone=dict(pretrained=False), detection_head=dict(layout=True))
 data = dict(
     train=dict(
-        final_img_size=288,
         scale=(0.65, 1.7),
         aspect=(0.8, 1.25),
         rotate=6,
@@ -18,3 +17,4 @@ data = dict(
 )
 # The holdout has only photographs, so a comparison with the start could not show what this run gains on pages.
 train_cfg = dict(epoch=6, lr=1.5e-3, pretrain="checkpoints/ic15_cpu", forget_start=True, eval_every=6)
+test_cfg = dict(seed_score=0.6, score_seeds=False, min_score=0.9)

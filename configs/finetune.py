@@ -40,4 +40,4 @@ train_cfg = dict(
     eval_every="auto",
     tune_thresholds=True,
 )
-test_cfg = dict(seed_score=0.6, score_inside=True, min_score=0.9, min_area=8)
+test_cfg = dict(score_inside=True, min_score=0.9, min_area=8, bbox_type="fitted")

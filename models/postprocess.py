@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from psenet.configs.schema import TestConfig
+from psenet.models.outlines import OUTLINES
 
 #: An image's height and width.
 Size = tuple[int, int]
-
-_FROM_CORNER = [np.roll(np.arange(4), -first) for first in range(4)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +50,7 @@ def trace(
     instances: Instances, scores: np.ndarray, input_size: Size, image_size: Size, config: TestConfig
 ) -> list[Detection]:
     """Outline the instances that score well enough. Their pixels are those of the image resized to `input_size`."""
-    shape = _rectangle if config.bbox_type == "rect" else _outline
+    shape = OUTLINES[config.bbox_type]
     kept = {label: shape(runs) for label, runs in _runs(instances) if scores[label] >= config.min_score}
     if not kept:
         return []
@@ -79,19 +77,3 @@ def _runs(instances: Instances) -> Iterator[tuple[int, np.ndarray]]:
     runs = np.stack([xs[ends], ys[ends]], axis=2)
     for label, (start, end) in zip(present.tolist(), pairwise([*starts.tolist(), len(runs)]), strict=True):
         yield label, runs[start:end]
-
-
-def _rectangle(runs: np.ndarray) -> np.ndarray:
-    """The minimum-area rectangle as float32 (4, 2), clockwise from its top left corner."""
-    corners = cv2.boxPoints(cv2.minAreaRect(runs.reshape(-1, 2)))
-    return corners.take(_FROM_CORNER[(corners[:, 0] + corners[:, 1]).argmin()], axis=0)
-
-
-def _outline(runs: np.ndarray) -> np.ndarray:
-    """The outer boundary as float32 (n, 2), clockwise."""
-    left, top, width, height = cv2.boundingRect(runs.reshape(-1, 2))
-    mask = cv2.polylines(np.zeros((height, width), np.uint8), runs - np.array([left, top], np.int32), False, 1)
-    (contour,), _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE, offset=(left, top))
-    if len(contour) < 3:  # a straight line, one pixel thick
-        return _rectangle(runs)
-    return contour[::-1, 0].astype(np.float32)

@@ -156,7 +156,8 @@ class TestConfig:
     #: DBNet's: the probability above which a pixel is part of a kernel, and how far kernels grow.
     pixel_score: _Threshold = 0.3
     unclip_ratio: NonNegative = 1.5
-    bbox_type: Literal["rect", "poly"] = "rect"
+    #: `rect` encloses a word's pixels. `fitted` is a rectangle that leaves out their ragged edge.
+    bbox_type: Literal["rect", "fitted", "poly"] = "rect"
     #: Never predict in bfloat16, which a CPU with instructions for it otherwise does.
     float32: bool = False
     protocol: Literal["iou", "deteval"] = "iou"

@@ -29,7 +29,7 @@ def decode(logits: np.ndarray, image_size: Size, config: TestConfig) -> list[Det
         return []
 
     above.put(pixels, kept.take(owners))  # early in training there are specks by the ten thousand
-    grow = _rectangle if config.bbox_type == "rect" else _outline
+    grow = _outline if config.bbox_type == "poly" else _rectangle
     last = np.array(image_size[::-1], np.float32) - 1
     scale = np.divide(image_size[::-1], logits.shape[::-1], dtype=np.float32)
     detections = []

@@ -7,7 +7,7 @@ from psenet.configs.schema import TestConfig
 from psenet.models.pse.decoding import decode
 
 SIZE = (128, 192)
-SHAPES = pytest.mark.parametrize("bbox_type", ["rect", "poly"])
+SHAPES = pytest.mark.parametrize("bbox_type", ["rect", "fitted", "poly"])
 
 
 def logits_for(*words, confidence=8.0):
@@ -40,9 +40,36 @@ def test_a_word_comes_back_clockwise_in_the_images_own_pixels(bbox_type, seed):
     assert detection.polygon.dtype == np.float32
 
 
-def test_a_rectangle_starts_at_its_top_left_corner():
-    (detection,) = decode(logits_for(shapely.box(19.5, 39.5, 99.5, 71.5)), SIZE, SIZE, TestConfig())
-    np.testing.assert_allclose(detection.polygon, [[20, 40], [99, 40], [99, 71], [20, 71]], atol=1e-3)
+def outline_of(mask, bbox_type):
+    config = TestConfig(kernel_num=2, min_area=0, bbox_type=bbox_type)
+    (detection,) = decode(np.float32([12.0 * mask - 6] * 2), SIZE, SIZE, config)
+    return detection.polygon
+
+
+@pytest.mark.parametrize("bbox_type", ["rect", "fitted"])
+@pytest.mark.parametrize(("right", "bottom"), [(99, 71), (29, 49), (25, 99), (20, 40)])
+def test_a_rectangle_comes_back_exactly_and_starts_at_its_top_left_corner(bbox_type, right, bottom):
+    mask = cv2.rectangle(np.zeros(SIZE, np.uint8), (20, 40), (right, bottom), 1, cv2.FILLED)
+    expected = [[20, 40], [right, 40], [right, bottom], [20, bottom]]
+    np.testing.assert_allclose(outline_of(mask, bbox_type), expected, atol=1e-3)
+
+
+def test_a_bump_hardly_moves_a_fitted_rectangle():
+    mask = np.zeros(SIZE, np.uint8)
+    mask[40:54, 20:80] = mask[38:40, 22:25] = mask[54:56, 30:33] = 1
+    word = shapely.box(20, 40, 79, 53)
+    assert iou(outline_of(mask, "rect"), word) < 0.85
+    assert iou(outline_of(mask, "fitted"), word) > 0.92
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_fitted_rectangle_cuts_little_from_a_word_of_any_shape(seed):
+    points = np.random.default_rng(seed).integers((40, 40), (150, 90), (4, 2), dtype=np.int32)
+    mask = cv2.polylines(np.zeros(SIZE, np.uint8), [points], False, 1, 9)
+    corners = outline_of(mask, "fitted")
+    height = min(np.linalg.norm(corners[1:3] - corners[:2], axis=1))
+    strays = shapely.distance(shapely.points(np.argwhere(mask)[:, ::-1]), shapely.Polygon(corners))
+    assert strays.max() <= 0.31 * height  # 0.15 of the enclosing height, both ways at a corner
 
 
 def test_an_outline_follows_a_curve_that_a_rectangle_cannot():
