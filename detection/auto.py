@@ -53,7 +53,7 @@ _log = logging.getLogger(__name__)
 #: The median height to give words, and the least for the lowest tenth of them, in pixels.
 _TEXT_HEIGHTS = (24, 12)
 #: For each stride of the logits, the heights that are not worth enlarging an image for.
-_ENOUGH_HEIGHTS = {1: (13, 8), 2: (13, 8), 4: _TEXT_HEIGHTS}
+_ENOUGH_HEIGHTS = {1: (13, 8), 2: (18, 11), 4: _TEXT_HEIGHTS}
 #: Enlarging an image further shows nothing new.
 _MAX_ZOOM = 2
 _SHORT_SIZES = (64, 2560)

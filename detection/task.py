@@ -67,6 +67,8 @@ _TUNING_MATCHES = 40
 _FEWEST_TO_TUNE_ON = 5
 #: Scoring the start, which may be larger and pick its own scale, takes about as long as this many validations.
 _START_VALIDATIONS = 2
+#: Loading a sample and updating the weights take about as long as a crop of this side does in the network.
+_FIXED_WORK = 128
 _SCORES = ("precision", "recall", "hmean")
 
 
@@ -143,7 +145,7 @@ class TextDetection(Task):
             sample_bytes=sample_bytes(config),
             noun="images",
             size_keys=("data.train.img_size", "data.train.final_img_size"),
-            final_work=(config.data.train.final_crop / config.data.train.img_size) ** 2,
+            final_work=_work(config.data.train.final_crop) / _work(config.data.train.img_size),
         )
 
     def open_pretrained(self, name: str) -> SavedModel:
@@ -349,6 +351,10 @@ class TextDetection(Task):
             go_on=lambda index: evaluation.go_on(index, len(records), patiently(partial(records.name, index))),
         )
         return sum(map(Tally.from_json, evaluation.gather(share.to_json())), Tally())
+
+
+def _work(crop: int) -> int:
+    return crop**2 + _FIXED_WORK**2
 
 
 def _start_scores(images: Sequence[Counts]) -> Row:
