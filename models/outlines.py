@@ -17,7 +17,7 @@ _MOST_CUT = 0.15
 
 
 def enclosing_rectangle(runs: np.ndarray) -> np.ndarray:
-    return _from_top_left(cv2.boxPoints(cv2.minAreaRect(runs.reshape(-1, 2))))
+    return from_top_left(cv2.boxPoints(cv2.minAreaRect(runs.reshape(-1, 2))))
 
 
 def fitted_rectangle(runs: np.ndarray) -> np.ndarray:
@@ -40,7 +40,7 @@ def fitted_rectangle(runs: np.ndarray) -> np.ndarray:
     cut = _MOST_CUT * min(last - first)
     low, high = (-half).clip(first, first + cut), half.clip(last - cut, last)
     corners = np.array([low, (high[0], low[1]), high, (low[0], high[1])])
-    return _from_top_left((corners @ axes + centre).astype(np.float32))
+    return from_top_left((corners @ axes + centre).astype(np.float32))
 
 
 def boundary(runs: np.ndarray) -> np.ndarray:
@@ -61,5 +61,5 @@ def _mask(runs: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
     return mask, (left, top)
 
 
-def _from_top_left(corners: np.ndarray) -> np.ndarray:
+def from_top_left(corners: np.ndarray) -> np.ndarray:
     return corners.take(_FROM_CORNER[(corners[:, 0] + corners[:, 1]).argmin()], axis=0)

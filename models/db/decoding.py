@@ -10,6 +10,7 @@ import numpy as np
 import pyclipper
 
 from psenet.configs.schema import TestConfig
+from psenet.models.outlines import from_top_left
 from psenet.models.postprocess import Detection, Size
 
 #: How far an outline may stray from its kernel's pixels, as a share of its length.
@@ -46,9 +47,7 @@ def _rectangle(contour: np.ndarray, ratio: float) -> np.ndarray:
     centre, sides, angle = cv2.minAreaRect(contour)
     width, height = (max(side, 1) for side in sides)
     growth = ratio * width * height / (width + height)
-    corners = cv2.boxPoints((centre, (width + growth, height + growth), angle))
-    first = int((corners[:, 0] + corners[:, 1]).argmin())
-    return np.concatenate([corners[first:], corners[:first]])
+    return from_top_left(cv2.boxPoints((centre, (width + growth, height + growth), angle)))
 
 
 def _outline(contour: np.ndarray, ratio: float) -> np.ndarray:
